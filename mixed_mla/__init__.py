@@ -1,0 +1,1 @@
+"""MLA decode for bf16, FP8 and MXFP4 caches."""

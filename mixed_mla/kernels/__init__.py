@@ -1,0 +1,1 @@
+"""Device code, as small jit functions."""
