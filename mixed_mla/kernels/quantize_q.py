@@ -1,0 +1,59 @@
+"""Q in FP8 with one scale, as aiter's FP8 kernels take it: one launch for a small Q, and two for a large one."""
+
+import torch
+import triton
+import triton.language as tl
+
+_Q_BLOCK = 8192  # elements a step
+_Q_ONE_LAUNCH = 8 * _Q_BLOCK  # up to this size (a batch of 7), each program finds the peak of all Q by itself
+
+
+@triton.jit
+def _finite_magnitudes(x_ptr, offs, count):
+    """NaN and infinity count as zero, so that they spoil their own row and not the scale of all."""
+    magnitudes = tl.abs(tl.load(x_ptr + offs, mask=offs < count, other=0.0).to(tl.float32))
+    return tl.where(magnitudes < float("inf"), magnitudes, 0.0)
+
+
+@triton.jit
+def q_peaks_kernel(q_ptr, peaks_ptr, count, BLOCK: tl.constexpr):
+    offs = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(peaks_ptr + tl.program_id(0), tl.max(_finite_magnitudes(q_ptr, offs, count)).to(tl.bfloat16))
+
+
+@triton.jit
+def q_to_fp8_kernel(q_ptr, peaks_ptr, values_ptr, scale_ptr, count, peak_count, largest, BLOCK: tl.constexpr):
+    """`peaks_ptr` holds the peak of each block, or is Q itself."""
+    peaks = tl.full((BLOCK,), 1e-30, tl.float32)  # the floor gives an all-zero Q a scale above zero
+    for start in range(0, peak_count, BLOCK):
+        peaks = tl.maximum(peaks, _finite_magnitudes(peaks_ptr, start + tl.arange(0, BLOCK), peak_count))
+    scale = tl.max(peaks) / largest
+    if tl.program_id(0) == 0:
+        tl.store(scale_ptr, scale)
+    offs = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    q = tl.load(q_ptr + offs, mask=offs < count, other=0.0).to(tl.float32)
+    scaled = tl.where(tl.abs(q) < float("inf"), q * (1.0 / scale), float("nan"))  # the cast would saturate infinity
+    tl.store(values_ptr + offs, scaled.to(values_ptr.dtype.element_ty), mask=offs < count)
+
+
+class QueryQuantizer:
+    """Quantises contiguous bf16 tensors shaped like `q`. Each call overwrites the result of the last."""
+
+    def __init__(self, q: torch.Tensor, dtype: torch.dtype) -> None:
+        self.count = q.numel()
+        self.blocks = -(-self.count // _Q_BLOCK)
+        self.largest = torch.finfo(dtype).max
+        self.values = torch.empty_like(q, dtype=dtype)
+        self.scale = q.new_empty(1, dtype=torch.float32)
+        # Padded to a multiple of 16, as Q is, so that Triton compiles one variant for both.
+        self.peaks = q.new_zeros(-(-self.blocks // 16) * 16) if self.count > _Q_ONE_LAUNCH else None
+
+    def __call__(self, q: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        peaks = q
+        if self.peaks is not None:
+            peaks = self.peaks
+            q_peaks_kernel[(self.blocks,)](q, peaks, self.count, _Q_BLOCK)
+        q_to_fp8_kernel[(self.blocks,)](
+            q, peaks, self.values, self.scale, self.count, peaks.numel(), self.largest, _Q_BLOCK
+        )
+        return self.values, self.scale

@@ -1,0 +1,66 @@
+"""MLA decode for GPU MODE's amd-mixed-mla leaderboard.
+
+Upload dist/submission.py, which `mixed-mla bundle` writes: the runner takes one file, and that one holds this file,
+configs.py and the library code that they use.
+
+`custom_kernel` keeps one scratch for each device and, as the competition requires, runs on one queue. For calls that
+overlap or are captured in a graph, use `mixed_mla.decode`.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from configs import TABLES
+from mixed_mla.checks import competition_problem, competition_shape
+from mixed_mla.dispatch import preferred_backend, require_row, resolve_row, run_problem
+from mixed_mla.machine import machine_of
+from mixed_mla.problem import Problem
+from mixed_mla.rows import BACKENDS, KV_FORMATS, Row, check_row, table_name_for
+from mixed_mla.scratch import Scratch
+
+# Set these to force one backend or cache format on every shape. Table rows that agree with them still count.
+BACKEND: str | None = None
+KV_FORMAT: str | None = None
+
+_device_scratch = functools.cache(Scratch)
+
+
+def custom_kernel(data: Any) -> torch.Tensor:
+    """Attend to every token. `data` is (q, kv_data, qo_indptr, kv_indptr, config); returns (total_q, heads, 512)."""
+    problem, row = _problem_and_row(data)
+    run_problem(problem, row, _device_scratch)
+    return problem.out
+
+
+def choose_row(data: Any) -> Row:
+    """The row that `custom_kernel` runs for this input on this machine."""
+    return _problem_and_row(data)[1]
+
+
+def run_row(data: Any, row: Row) -> torch.Tensor:
+    """`custom_kernel` with the given row, which raises if it cannot run here."""
+    check_row(row)
+    problem = competition_problem(data, competition_shape(data), row.kv_format)
+    run_problem(problem, require_row(problem, row), _device_scratch)
+    return problem.out
+
+
+def _problem_and_row(data: Any) -> tuple[Problem, Row]:
+    if BACKEND is not None and BACKEND not in BACKENDS:
+        raise ValueError(f"BACKEND must be None or one of {BACKENDS}, got {BACKEND!r}")
+    if KV_FORMAT is not None and KV_FORMAT not in KV_FORMATS:
+        raise ValueError(f"KV_FORMAT must be None or one of {KV_FORMATS}, got {KV_FORMAT!r}")
+    shape = competition_shape(data)
+    machine = machine_of(data[0].device)
+
+    gpu = table_name_for(machine, tuple(TABLES))
+    listed = TABLES[gpu].get((shape.batch, shape.kv_len)) if gpu and shape.heads == 16 and shape.q_len == 1 else None
+    backend = BACKEND or (listed.backend if listed else preferred_backend(machine))
+    kv_format = KV_FORMAT or (listed.kv_format if listed else "fp8")
+    if listed and (listed.backend != backend or listed.kv_format != kv_format):
+        listed = None
+
+    problem = competition_problem(data, shape, kv_format)
+    return problem, resolve_row(problem, backend, listed, forced=BACKEND is not None)

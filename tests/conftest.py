@@ -1,0 +1,30 @@
+"""Without a GPU, Triton runs in its interpreter and tests marked `gpu` skip."""
+
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA or ROCm GPU")
+    config.addinivalue_line("markers", "interpreter: runs Triton on CPU tensors, which is set up only without a GPU")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(2)  # the workers already fill the cores
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA or ROCm GPU")
+    if item.get_closest_marker("interpreter") and HAS_GPU:
+        pytest.skip("needs Triton's interpreter, which is used only without a GPU")
+
+
+@pytest.fixture
+def device():
+    """Where Triton kernels run: the GPU, or the CPU by way of the interpreter."""
+    return "cuda" if HAS_GPU else "cpu"
