@@ -117,8 +117,9 @@ def competition_shape(data: Any) -> Shape:
         raise TypeError(f"config must be a dict, got {type(config).__name__}") from None
     expected = (batch, heads, 1, KEY_WIDTH, VALUE_WIDTH, ROPE_WIDTH, VALUE_WIDTH)
     if sizes != expected:
-        key, wanted, size = next(entry for entry in zip(_CONFIG_SIZE_KEYS, expected, sizes) if entry[1] != entry[2])
-        raise ValueError(f"config[{key!r}] must be {wanted} for these tensors, got {size!r}")
+        for key, wanted in zip(_CONFIG_SIZE_KEYS, expected, strict=True):
+            if config[key] != wanted:
+                raise ValueError(f"config[{key!r}] must be {wanted} for these tensors, got {config[key]!r}")
     for key, length in (("q_seq_len", q_len), ("kv_seq_len", kv_len)):
         if type(length) is not int or not 0 <= length <= MOST_ROWS:
             raise ValueError(f"config[{key!r}] must be an int from 0 to {MOST_ROWS}, got {length!r}")
@@ -187,7 +188,7 @@ def _checked_cache(kv: torch.Tensor, kv_scale: torch.Tensor | None, name: str, d
         raise bad_argument(name, f"of at most {MOST_ROWS} tokens", kv)
     if not kv.is_contiguous():
         strides = kv.stride()
-        if strides[-1] != 1 or any(n > 1 and step * kv.itemsize % 16 for n, step in zip(size[:2], strides)):
+        if strides[-1] != 1 or any(size[axis] > 1 and strides[axis] * kv.itemsize % 16 for axis in (0, 1)):
             raise bad_argument(name, "of dense rows that are a multiple of 16 bytes apart (it is never copied)", kv)
     if kv.data_ptr() % 16:
         raise ValueError(f"{name} must be 16-byte aligned (it is never copied), got the address {kv.data_ptr():#x}")

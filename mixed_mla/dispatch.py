@@ -27,7 +27,7 @@ def preferred_backend(machine: Machine) -> str:
 
 
 def resolve_row(problem: Problem, backend: str, listed: Row | None = None, *, forced: bool = False) -> Row:
-    """The row that will run: `listed` or the rule's row for `backend`, or else that of the first later backend that can.
+    """The row that will run: `listed` or the rule's row for `backend`, or else that of the next backend that can.
 
     A forced backend raises instead of giving way.
     """
