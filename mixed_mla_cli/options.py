@@ -1,0 +1,57 @@
+"""Argument types, and the options that several commands share."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from mixed_mla.rows import BACKENDS, KV_FORMATS
+
+BYTES_PER_TOKEN = {"bf16": 1152, "fp8": 576, "mxfp4": 306}  # what a kernel must read of each cache
+
+Item = TypeVar("Item")
+
+
+def whole_number(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and len(text) < 20 and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"expected a whole number from {least:,} to {most:,}, got {text!r}")
+        return int(text)
+
+    return parse
+
+
+def one_of(names: Sequence[str]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in names:
+            raise argparse.ArgumentTypeError(f"expected one of {', '.join(names)}, got {text!r}")
+        return text
+
+    return parse
+
+
+def list_of(parse_item: Callable[[str], Item]) -> Callable[[str], list[Item]]:
+    """Items are separated by commas, and repeats are dropped."""
+    return lambda text: list(dict.fromkeys(parse_item(item.strip()) for item in text.split(",")))
+
+
+def output_file(text: str) -> Path:
+    if Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"expected a file name, got the folder {text!r}")
+    return Path(text)
+
+
+def add_project_options(parser: argparse.ArgumentParser, *, several_formats: bool = False) -> None:
+    parser.add_argument("--dir", type=Path, help="the folder with submission.py and configs.py (default: this one)")
+    parser.add_argument("--backend", choices=BACKENDS, help="use this backend for every shape")
+    if several_formats:
+        formats = list_of(one_of(KV_FORMATS))
+        parser.add_argument(
+            "--kv-format", type=formats, default=[None], help="any of bf16,fp8,mxfp4: read each in turn"
+        )
+    else:
+        parser.add_argument("--kv-format", choices=KV_FORMATS, help="read this cache for every shape")
+
+
+def add_file_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", nargs="?", type=Path, metavar="FILE", help="defines custom_kernel (default: ours)")
