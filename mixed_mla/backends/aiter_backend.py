@@ -171,7 +171,7 @@ def _persistent_attention(
     rows = len(work.reduce_partial_map) * _AITER_HEADS
     floats = rows * (VALUE_WIDTH + 1)
     # The Triton kernel's room for partial results is idle until aiter is done, so plans share it where it suffices.
-    room = scratch.parts if scratch.parts.numel() >= floats else scratch.parts.new_empty(floats)
+    room = scratch.parts.view(-1) if scratch.parts.numel() >= floats else scratch.parts.new_empty(floats)
     parts = room[: rows * VALUE_WIDTH].view(-1, 1, _AITER_HEADS, VALUE_WIDTH)
     parts_lse = room[rows * VALUE_WIDTH : floats].view(-1, 1, _AITER_HEADS, 1)
     # No num_kv_splits_indptr, which selects this mode; the plan; then q length, page size and KV heads.
