@@ -113,12 +113,12 @@ def format_geomean(series: str, times: dict[str, float]) -> str:
 def write_json(path: Path, machine: Machine, settings: dict[str, Any], results: list[Result]) -> None:
     modules = [name for name in ("torch", "triton", "flashinfer", "aiter") if name in sys.modules]
     versions = {name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in modules}
-    report = {
+    report: dict[str, Any] = {
         "date": datetime.datetime.now(datetime.UTC).date().isoformat(),
         "machine": machine._asdict(),
         "versions": {"python": platform.python_version(), **versions},
         **settings,
-        "results": [{"series": result.series, **asdict(result, dict_factory=_without_nan)} for result in results],
+        "results": [asdict(result, dict_factory=_without_nan) | {"series": result.series} for result in results],
         "geomeans": geomeans(results),
     }
     path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")

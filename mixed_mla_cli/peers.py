@@ -15,6 +15,14 @@ from mixed_mla_cli.timing import Call
 
 _FLASHINFER_PAGE_SIZE = 64
 _FLASHINFER_WORKSPACE_BYTES = 128 << 20
+_AITER_BUFFERS = (
+    "work_meta_data",
+    "work_indptr",
+    "work_info_set",
+    "reduce_indptr",
+    "reduce_final_map",
+    "reduce_partial_map",
+)
 
 
 class Peer(NamedTuple):
@@ -55,19 +63,26 @@ def _prepare_flashinfer(data: Input) -> Call:
 
 
 def _prepare_aiter(data: Input) -> Call:
-    """`mla_decode_fwd` with its defaults, page size 1, and Q already in FP8."""
+    """`mla_decode_fwd` in persistent mode, with page size 1 and Q already in FP8. Shares no code with our backend."""
+    import aiter
     from aiter.mla import mla_decode_fwd
 
     q, kv_data, qo_indptr, kv_indptr, config = data
-    kv, kv_scale = kv_data["fp8"]
-    q_fp8, q_scale = quantize_fp8(q)
+    (kv, kv_scale), (q_fp8, q_scale) = kv_data["fp8"], quantize_fp8(q)
+    batch, q_len, heads = config["batch_size"], config["q_seq_len"], config["num_heads"]
+    last_page_lens = torch.ones_like(kv_indptr[1:])
+    sizes = aiter.get_mla_metadata_info_v1(batch, q_len, heads, q_fp8.dtype, kv.dtype, is_sparse=False)
+    plan = {name: q.new_empty(size, dtype=dtype) for name, (size, dtype) in zip(_AITER_BUFFERS, sizes, strict=True)}
+    addresses, work_indptr, work_info_set, *merges = plan.values()
+    buffers = (addresses, work_info_set, work_indptr, *merges)  # the planner alone takes them in this order
+    planning = {"max_seqlen_qo": q_len, "uni_seqlen_qo": q_len, "dtype_q": q_fp8.dtype, "dtype_kv": kv.dtype}
+    aiter.get_mla_metadata_v1(qo_indptr, kv_indptr, last_page_lens, heads, 1, True, *buffers, **planning)
     out = q.new_empty((*q.shape[:2], VALUE_WIDTH))
     page_ids = torch.arange(len(kv), dtype=torch.int32, device=q.device)
-    last_page_lens = torch.ones_like(kv_indptr[1:])
     tensors = (q_fp8, kv[:, None], out, qo_indptr, kv_indptr, page_ids, last_page_lens)
 
     def call() -> torch.Tensor:
-        mla_decode_fwd(*tensors, config["q_seq_len"], sm_scale=config["sm_scale"], q_scale=q_scale, kv_scale=kv_scale)
+        mla_decode_fwd(*tensors, q_len, sm_scale=config["sm_scale"], q_scale=q_scale, kv_scale=kv_scale, **plan)
         return out
 
     return call
