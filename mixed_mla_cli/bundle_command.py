@@ -5,7 +5,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from importlib.util import find_spec
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -95,8 +95,7 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError("--kv-format: expected bf16 or fp8 for aiter, got mxfp4, which the triton backend reads")
     if args.out.resolve() in project.paths:
         raise CommandError(f"--out: expected a new file, got {args.out}, which is one of the project's sources")
-    if not find_spec("triton"):
-        raise CommandError("the bundle needs Triton to be tried here: pip install triton==3.6.0")
+    import_module("triton")  # the trial needs it, and its absence is explained better from here
     print(f"Table: {project.table_path}", flush=True)
     source = bundle_source(project.folder, args.backend, args.kv_format)
     trial = _try_alone(project, source)

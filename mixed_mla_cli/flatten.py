@@ -25,6 +25,7 @@ class _Statement:
     text: str  # with the comments and blank lines above it
     binds: set[str]
     uses: set[str]
+    only_defines: bool  # so it can go if its names are unused
 
 
 @dataclass
@@ -106,7 +107,8 @@ def _read_module(label: str, path: Path, constants: Mapping[str, str]) -> _Modul
                     f'{line[: value.col_offset]}"{constants[names.pop()]}"{line[value.end_col_offset :]}'
                 )
             uses = {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
-            module.statements.append(_Statement("".join(lines[begin : node.end_lineno]), binds, uses))
+            only_defines = bool(binds) and isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign | ast.AnnAssign)
+            module.statements.append(_Statement("".join(lines[begin : node.end_lineno]), binds, uses, only_defines))
         begin = node.end_lineno or begin
     return module
 
@@ -149,7 +151,7 @@ def _refuse_clashes(modules: list[_Module]) -> None:
 def _drop_unused(modules: list[_Module]) -> set[str]:
     """Keep submission.py, statements that run for their effect, and what those need. Returns the names in use."""
     statements = [statement for module in modules for statement in module.statements]
-    kept = {statement for statement in statements if not statement.binds}.union(modules[-1].statements)
+    kept = {statement for statement in statements if not statement.only_defines}.union(modules[-1].statements)
     while True:
         used = {name for statement in kept for name in statement.uses}
         needed = {statement for statement in statements if statement.binds & used}

@@ -145,3 +145,9 @@ def test_flattening_keeps_comments_and_leaves_out_what_is_unused(tmp_path):
     source = flatten(tmp_path, {})
     assert "# why\nUSED = math.pi  # how\n" in source and "def answer():\n    return USED\n" in source
     assert source.startswith("import math\n\n") and "gone" not in source and "SPARE" not in source
+
+
+def test_a_loop_that_edits_the_table_is_bundled(tmp_path):
+    loop = 'for my_batch in (1, 2):\n    TABLES["MI355X"][my_batch, 64] = TorchRow()\n'
+    append(copy_project(tmp_path) / "configs.py", loop)
+    assert loop in bundle_source(tmp_path)

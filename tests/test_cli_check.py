@@ -1,6 +1,7 @@
 """`mixed-mla check`, and the loading and arguments that all commands share."""
 
 import codecs
+import sys
 
 import pytest
 from cli_support import copy_project, run_cli, write_submission
@@ -98,6 +99,12 @@ def test_bad_arguments_get_a_plain_error(capsys, tmp_path, monkeypatch, argument
     write_submission(tmp_path / "stranger.py")
     run = run_cli(capsys, *arguments.split())
     assert run.status == 2 and complaint in run.err
+
+
+def test_without_triton_bundle_says_what_to_install(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    run = run_cli(capsys, "bundle")
+    assert run.status == 2 and "pip install triton" in run.err
 
 
 def test_shapes_are_spelled_as_sums():

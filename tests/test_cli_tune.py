@@ -8,10 +8,12 @@ import sys
 import pytest
 from cli_support import ROOT, copy_project, run_cli
 
+from mixed_mla.machine import KNOWN_MACHINES
 from mixed_mla.rows import HopperRow, TorchRow, TritonRow
 from mixed_mla_cli import table_edit, tune_command
 from mixed_mla_cli.errors import CommandError
 from mixed_mla_cli.search import beats, search
+from mixed_mla_cli.workloads import parse_workload
 
 A, B, C, D = (TritonRow(programs=programs) for programs in (1, 2, 3, 4))
 
@@ -147,6 +149,18 @@ def test_tune_drops_a_row_whose_answer_is_wrong(capsys, tmp_path, monkeypatch):
     run = run_cli(capsys, "tune", "--dir", tmp_path, "--shapes", "1x64", "--backend", "triton")
     assert 'dropped TritonRow(kv_format="fp8", programs=2): an error of 1.' in run.out
     assert "tried 3 of 3" in run.out  # the current row, B and C: FP8 math was not admitted
+
+
+def test_only_candidates_whose_kernels_built_are_timed(monkeypatch):
+    def build_all_but_three_stages(variants, jobs, deadline):
+        assert [variant.stages for variant in variants] == [3, 1, 2]  # each once, the likeliest first
+        return set(variants[1:])
+
+    monkeypatch.setattr("mixed_mla_cli.precompile.precompile", build_all_but_three_stages)
+    one, three = (TritonRow(programs=1, stages=stages) for stages in (1, 3))
+    plans = {parse_workload("4x1024"): [three, A, B], parse_workload("8x1024"): [one, three, TorchRow()]}
+    tune_command._keep_compiled(plans, KNOWN_MACHINES["sm90"], jobs=1, deadline=math.inf)
+    assert list(plans.values()) == [[three, A, B], [one, TorchRow()]]  # a current row is always tried
 
 
 def test_the_pool_reports_which_variants_build(monkeypatch):
