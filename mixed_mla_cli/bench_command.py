@@ -94,7 +94,8 @@ class Bench:
         accuracy = accuracy_of(row)
         if row is None and result.interface != "custom_kernel":  # the library chooses its own row, by the rule
             accuracy = accuracy_of(self._rule_row(result, workload))
-        verdict = self.project.reference.check_error(data, call(), *accuracy)
+        output = call().flatten(0, 1) if result.interface.startswith("decode_paged") else call()
+        verdict = self.project.reference.check_error(data, output, *accuracy)
         result.row, result.kv_format, result.error = row and repr(row), verdict.kv_format, verdict.error
         if not verdict.passed:
             result.failure = verdict.message

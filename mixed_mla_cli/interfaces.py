@@ -1,6 +1,6 @@
 """The library's calls, set up on the competition's input so that they can be timed."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -51,7 +51,7 @@ def ragged_call(data: Input, kv_format: str, row: Row | None) -> Call:
     q, _, qo_indptr, kv_indptr, config = data
     kv, scale = _cache_of(data, kv_format)
     q_len = config["q_seq_len"]
-    return lambda: mixed_mla.decode(q, kv, qo_indptr, kv_indptr, kv_scale=scale, max_q_len=q_len, row=row)
+    return cast(Call, lambda: mixed_mla.decode(q, kv, qo_indptr, kv_indptr, kv_scale=scale, max_q_len=q_len, row=row))
 
 
 def paged_call(data: Input, kv_format: str, row: Row | None, page_size: int) -> Call:
@@ -61,7 +61,7 @@ def paged_call(data: Input, kv_format: str, row: Row | None, page_size: int) -> 
     pages = paging.scatter(kv).view(torch.uint8).unflatten(0, (-1, page_size)).view(kv.dtype)
     scale = paging.scatter(scale) if kv_format == "mxfp4" else scale
     block_table = paging.block_table()
-    return lambda: mixed_mla.decode_paged(q, pages, block_table, paging.kv_lens, kv_scale=scale, row=row).flatten(0, 1)
+    return cast(Call, lambda: mixed_mla.decode_paged(q, pages, block_table, paging.kv_lens, kv_scale=scale, row=row))
 
 
 def graph_call(call: Call) -> Call:
