@@ -18,6 +18,16 @@ class Shape(NamedTuple):
     heads: int = 16
     q_len: int = 1
 
+    @property
+    def block_rows(self) -> int:
+        """Query rows (tokens x heads) that one Triton program attends for."""
+        return 16 if self.heads * self.q_len <= 16 else 32
+
+    @property
+    def row_blocks(self) -> int:
+        """Programs that read a tile side by side. With more rows than eight hold, the sequence is read again."""
+        return min(max(-(-self.heads * self.q_len // self.block_rows), 1), 8)
+
 
 @dataclass(slots=True)
 class Problem:

@@ -1,0 +1,44 @@
+"""From a row to the kernels that run it and their grid."""
+
+import dataclasses
+
+from mixed_mla.kernels.arguments import Variant
+from mixed_mla.machine import Machine
+from mixed_mla.problem import KEY_WIDTH, Shape
+from mixed_mla.rows import HopperRow, TritonRow
+from mixed_mla.scratch import scratch_rows
+
+_HOPPER_SHARED_BYTES = 228 * 1024  # an SM's, of which each program also takes 1 KiB for the driver
+
+
+def _hopper_shared_bytes(variant: Variant) -> int:
+    """An upper bound: the ring, Q, the weights, MXFP4's factors, room for reductions and the driver's KiB."""
+    ring = variant.stages * variant.tile * variant.token_bytes
+    return ring + variant.rows * (KEY_WIDTH + variant.tile) * 2 + (4096 if variant.cache == "mxfp4" else 0) + 2048
+
+
+def plan_variants(row: TritonRow | HopperRow, shape: Shape, inputs: Variant) -> tuple[Variant, ...]:
+    """One for each launch. `inputs` gives the architecture and the facts about the tensors."""
+    inputs = dataclasses.replace(inputs, rows=shape.block_rows, lanes=shape.row_blocks)
+    if isinstance(row, HopperRow):
+        variant = dataclasses.replace(inputs, kernel="hopper", stages=row.stages, merge="wait")
+        while _hopper_shared_bytes(variant) > _HOPPER_SHARED_BYTES:
+            variant = dataclasses.replace(variant, stages=variant.stages - 1)
+        return (variant,)
+    variant = dataclasses.replace(
+        inputs, tile=row.tile, warps=row.warps, stages=row.stages, merge=row.merge, math=row.math
+    )
+    if row.merge != "launch":
+        return (variant,)
+    return variant, Variant("merge", inputs.arch, inputs.cache, inputs.q_type, inputs.rows, inputs.lanes)
+
+
+def plan_grid(programs: int, variant: Variant, machine: Machine) -> tuple[int, int, int]:
+    """(lanes, shares, 1), within what the scratch holds and, if programs wait, what runs at once."""
+    most = scratch_rows(machine) // variant.rows
+    if variant.kernel == "hopper":
+        # Registers hold two programs an SM.
+        most = min(most, machine.processors * min(_HOPPER_SHARED_BYTES // _hopper_shared_bytes(variant), 2))
+    elif variant.merge == "wait":
+        most = min(most, machine.processors)
+    return variant.lanes, max(min(programs, most) // variant.lanes, 1), 1
