@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import operator
 
 import torch
 from torch import Tensor
@@ -192,7 +193,11 @@ def _row_text(row: Row | None) -> str:
         return ""
     if type(row).__name__ not in ROW_TYPES:
         check_row(row)
-    settings = ", ".join([f"{name!r}: {getattr(row, name)!r}" for name in row.allowed])
+    settings = ""
+    for name in row.allowed:
+        value = getattr(row, name)
+        value = operator.index(value) if type(value) is int else value  # pins an int that the tracer made symbolic
+        settings += f"{name!r}: {value!r}, "
     return f"{type(row).__name__!r}, {{{settings}}}"
 
 

@@ -20,8 +20,10 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA or ROCm GPU")
-    if item.get_closest_marker("interpreter") and HAS_GPU:
-        pytest.skip("needs Triton's interpreter, which is used only without a GPU")
+    if item.get_closest_marker("interpreter"):
+        if HAS_GPU:
+            pytest.skip("needs Triton's interpreter, which is used only without a GPU")
+        pytest.importorskip("triton")
 
 
 @pytest.fixture
