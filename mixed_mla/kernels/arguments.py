@@ -96,8 +96,13 @@ class Variant:
 
     @property
     def part_type(self) -> tl.dtype:
-        """A part is a weighted mean of stored values. Those of FP8 fit fp16; the others need float32's range."""
-        return tl.float16 if self.is_fp8 else tl.float32
+        """A part is a weighted mean of stored values. Those of FP8 fit fp16, and the others need a wider range.
+
+        bf16 has it, but is coarser than an fp16 output, and the interpreter rounds to it badly.
+        """
+        if self.is_fp8:
+            return tl.float16
+        return tl.bfloat16 if self.q_type == "bf16" and self.arch != "cpu" else tl.float32
 
     @property
     def part_gain(self) -> float:

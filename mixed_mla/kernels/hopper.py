@@ -9,13 +9,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from mixed_mla.kernels.addressing import page_is_wild, pages_of, tensor_scale, visible_keys
+from mixed_mla.kernels.addressing import tensor_scale, visible_keys
 from mixed_mla.kernels.arguments import LATENT, Call
 from mixed_mla.kernels.hopper_formats import allocate_factor_table, load_block_scales, store_factors, token_scales
 from mixed_mla.kernels.hopper_prefetch import eviction_policy, prefetch_first_tile
 from mixed_mla.kernels.hopper_products import Tile, as_rows, start_scoring, value_words, weigh_values
 from mixed_mla.kernels.hopper_query import load_query, share_query
-from mixed_mla.kernels.hopper_ring import TILE, allocate_ring, copied_tokens, fill_stage, swizzled
+from mixed_mla.kernels.hopper_ring import TILE, allocate_ring, fill_stage, start_feed, swizzled
 from mixed_mla.kernels.merge import Sums, finish_job
 from mixed_mla.kernels.schedule import SCAN, Job, next_job, take_share
 from mixed_mla.kernels.softmax import LOG2_E, LOWEST, hide_unseen, raise_top
@@ -38,18 +38,17 @@ def _attend_tiles(call: Call, job: Job, score_scale: gl.tensor, policy: gl.tenso
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
     HAS_BLOCKS: gl.constexpr = V.cache == "mxfp4"
     ring = allocate_ring(V)
-    gl.thread_barrier()  # the copies below overwrite what the last job kept in shared memory
+    gl.thread_barrier()  # the copies below overwrite what earlier reductions kept in shared memory
 
-    # Every load starts before any is used.
+    # Q and the first tile are asked for together. The other stages follow Q's stores, which would queue behind them.
     q_latent, q_rope = load_query(call, job, V)
     scales = load_block_scales(call, job, job.begin, V) if HAS_BLOCKS else ()
-    pages, wild = (), copied_tokens(0) * 0
-    for s in gl.static_range(STAGES):
-        pages += (pages_of(call, job, copied_tokens(job.begin + s * TILE), V),)
-    for s in gl.static_range(STAGES):
-        fill_stage(call, job, job.begin + s * TILE, pages[s], s, policy, V)
-        wild |= page_is_wild(call, pages[s], V).to(gl.int32)
+    feed = start_feed(call, job, V)
+    for _ in range(1 + call.heads // 256):  # once; ptxas would move the wait for Q ahead of anything but a loop
+        feed = fill_stage(call, job, feed, 0, policy, V)
     query, row_scale = share_query(q_latent, q_rope, gl.SliceLayout(0, MMA), V)
+    for empty in range(1, STAGES):
+        feed = fill_stage(call, job, feed, empty, policy, V)
     row_scale = (row_scale * score_scale)[None, :]
     factors = allocate_factor_table() if HAS_BLOCKS else ring
     shared_weights = gl.allocate_shared_memory(V.operand_type, [TILE, ROWS], swizzled(ROWS))
@@ -61,8 +60,6 @@ def _attend_tiles(call: Call, job: Job, score_scale: gl.tensor, policy: gl.tenso
     stage = 0
     # Here and over the jobs, hoisted addresses would fill the registers and delay the first copy.
     for first in tl.range(job.begin, job.end, TILE, disable_licm=True):
-        ahead = first + STAGES * TILE
-        page = pages_of(call, job, copied_tokens(ahead), V)
         if HAS_BLOCKS:
             store_factors(factors, scales)
             scales = load_block_scales(call, job, first + TILE, V)
@@ -93,23 +90,30 @@ def _attend_tiles(call: Call, job: Job, score_scale: gl.tensor, policy: gl.tenso
         values = weigh_values(tile, first_words, shared_weights, values, MMA, V)
 
         gl.thread_barrier()
-        fill_stage(call, job, ahead, page, stage, policy, V)
-        wild |= page_is_wild(call, page, V).to(gl.int32)
+        feed = fill_stage(call, job, feed, stage, policy, V)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
     ring._keep_alive()
 
     total = gl.sum(sums, 0)
     if V.page_size:
-        total = gl.where(gl.max(wild, 0) == 0, total, float("nan"))
+        total = gl.where(gl.max(feed.wild, 0) == 0, total, float("nan"))
     weighted = as_rows(values, V)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, weighted.type.layout)
     return Sums(weighted, gl.convert_layout(top, BY_ROW), gl.convert_layout(total, BY_ROW), gl.arange(0, ROWS, BY_ROW))
 
 
+@gluon.constexpr_function
+def _store_layout(layout: gl.DistributedLinearLayout) -> gl.DistributedLinearLayout | gl.BlockedLayout:
+    """Threads that hold neighbouring columns store them as they are. A 16-bit cache's are first regrouped."""
+    if [0, 1] not in layout.reg_bases:
+        return gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0])
+    return gl.DistributedLinearLayout(sorted(layout.reg_bases), layout.lane_bases, layout.warp_bases, [], layout.shape)
+
+
 @gluon.jit
 def _write_block(pointer: gl.tensor, values: gl.tensor, rows: gl.tensor) -> None:
     TYPE: gl.constexpr = pointer.dtype.element_ty
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 128 // TYPE.primitive_bitwidth], [1, 32], [4, 1], [1, 0])
+    LAYOUT: gl.constexpr = _store_layout(gl.to_linear_layout(values.type.layout, values.shape))
     row = gl.arange(0, values.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
     column = gl.arange(0, LATENT, gl.SliceLayout(0, LAYOUT))[None, :]
     gl.store(pointer + row * LATENT + column, gl.convert_layout(values.to(TYPE), LAYOUT), mask=row < rows)

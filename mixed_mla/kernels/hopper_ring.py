@@ -8,16 +8,26 @@ The copies are inline assembly because Triton's own drop L2 eviction hints. They
 shared memory, where Triton puts a kernel's largest buffer; a test checks that it does.
 """
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mixed_mla.kernels.addressing import locate_tokens
+from mixed_mla.kernels.addressing import locate_tokens, page_is_wild, pages_of
 from mixed_mla.kernels.arguments import LATENT, ROPE, Call
 from mixed_mla.kernels.schedule import Job
 
 TILE = gl.constexpr(64)  # tokens: the M of a warpgroup's matrix instruction
 SLAB_WORDS = gl.constexpr(64)
 CELLS = gl.constexpr(9)
+
+
+class Feed(NamedTuple):
+    """The tile to be copied next."""
+
+    first: Any  # its first token
+    page: Any  # its tokens' page ids, loaded a tile early
+    wild: Any  # 1 wherever an earlier tile had a page id out of range
 
 
 @gluon.constexpr_function
@@ -67,21 +77,25 @@ def _swizzle(slab: gl.tensor, row: gl.tensor, byte: gl.tensor, WIDTH: gl.constex
 
 
 @gluon.jit
-def copied_tokens(first: gl.tensor) -> gl.tensor:
+def _copied_tokens(first: gl.tensor) -> gl.tensor:
     """A tile's tokens as the copies divide them: eight threads a token."""
     return first + gl.arange(0, TILE, gl.SliceLayout(1, gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])))
 
 
 @gluon.jit
-def fill_stage(
-    call: Call, job: Job, first: gl.tensor, page: gl.tensor, stage: gl.tensor, policy: gl.tensor, V: gl.constexpr
-) -> None:
+def start_feed(call: Call, job: Job, V: gl.constexpr) -> Feed:
+    return Feed(job.begin, pages_of(call, job, _copied_tokens(job.begin), V), _copied_tokens(0) * 0)
+
+
+@gluon.jit
+def fill_stage(call: Call, job: Job, feed: Feed, stage: gl.tensor, policy: gl.tensor, V: gl.constexpr) -> Feed:
     """Starts one group of copies, which is empty past the job's end. Tokens that may not be read arrive as zeros."""
     ROPE_BYTES: gl.constexpr = ROPE * 2 // V.columns_per_word
     LATENT_BYTES: gl.constexpr = LATENT * 2 // V.columns_per_word
-    if first < job.end:
-        start, _, readable = locate_tokens(call, job, copied_tokens(first), page, V)
-        row = copied_tokens(0)[:, None]
+    next_page = pages_of(call, job, _copied_tokens(feed.first + TILE), V)
+    if feed.first < job.end:
+        start, _, readable = locate_tokens(call, job, _copied_tokens(feed.first), feed.page, V)
+        row = _copied_tokens(0)[:, None]
         byte = gl.arange(0, 8, gl.SliceLayout(0, row.type.layout))[None, :] * 16
         ring = gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, is_pure=True, pack=1)
         target = ring + stage * (CELLS * TILE * ROPE_BYTES)
@@ -96,3 +110,4 @@ def fill_stage(
             pack=1,
         )
     gl.nvidia.hopper.async_copy.commit_group()
+    return Feed(feed.first + TILE, next_page, feed.wild | page_is_wild(call, feed.page, V).to(gl.int32))

@@ -97,12 +97,18 @@ def _merge_slice(
 
 
 @triton.jit
-def _merge_cut(call: Call, cut: Cut, kv_scale: tl.tensor, box: tl.constexpr, V: tl.constexpr) -> None:
-    """Picks the block shape that has this program's whole slice in flight at once."""
-    SIZES: tl.constexpr = V.merge_sizes
-    for i in tl.static_range(len(SIZES)):
-        if (i == 0 or cut.parts > SIZES[i - 1]) and (i == len(SIZES) - 1 or cut.parts <= SIZES[i]):
-            _merge_slice(call, cut, kv_scale, box, SIZES[i], V)
+def _merge_cut(
+    call: Call, cut: Cut, kv_scale: tl.tensor, box: tl.constexpr, V: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr
+) -> None:
+    """Bisects for the first merge size that has this program's whole slice in flight at once, or else the last."""
+    MIDDLE: tl.constexpr = (LOW + HIGH) // 2
+    PARTS: tl.constexpr = V.merge_sizes[MIDDLE]
+    if LOW == HIGH:
+        _merge_slice(call, cut, kv_scale, box, PARTS, V)
+    elif cut.parts <= PARTS:
+        _merge_cut(call, cut, kv_scale, box, V, LOW, MIDDLE)
+    else:
+        _merge_cut(call, cut, kv_scale, box, V, MIDDLE + 1, HIGH)
 
 
 @triton.jit
@@ -142,9 +148,8 @@ def _join(call: Call, cut: Cut, kv_scale: tl.tensor, box: tl.constexpr, V: tl.co
         ready, alone = _meet(call.counters + _seat(cut.first_program, V) * SLATE, cut, V)
         if alone | (ready & (cut.worker < cut.workers)):
             worker, workers = tl.where(alone, 0, cut.worker), tl.where(alone, 1, cut.workers)
-            _merge_cut(
-                call, Cut(cut.out_row, cut.rows, cut.first_program, cut.parts, worker, workers), kv_scale, box, V
-            )
+            own = Cut(cut.out_row, cut.rows, cut.first_program, cut.parts, worker, workers)
+            _merge_cut(call, own, kv_scale, box, V, 0, len(V.merge_sizes) - 1)
     elif cut.worker < cut.workers:
         slate = call.counters + _seat(tl.program_id(1), V) * SLATE
         for field in tl.static_range(len(cut)):
@@ -159,7 +164,7 @@ def merge_noted_cut(call: Call, kv_scale: tl.tensor, box: tl.constexpr, V: tl.co
         tl.load(note), tl.load(note + 1), tl.load(note + 2), tl.load(note + 3), tl.load(note + 4), tl.load(note + 5)
     )
     if cut.rows > 0:
-        _merge_cut(call, cut, kv_scale, box, V)
+        _merge_cut(call, cut, kv_scale, box, V, 0, len(V.merge_sizes) - 1)
         tl.debug_barrier()
         tl.store(note + 1, 0)
 
