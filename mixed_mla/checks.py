@@ -86,11 +86,11 @@ def paged_problem(
         and block_table.dtype is torch.int32
         and len(size := block_table.shape) == 2
         and size[0] == batch
-        and (size[1] <= 1 or block_table.stride(1) == 1 or batch == 0)
+        and (block_table.is_contiguous() or size[1] == 1 or block_table.stride(1) == 1)
         and block_table.device == device
     ):
         raise bad_argument("block_table", f"an int32 tensor ({batch}, pages) with dense rows on {device}", block_table)
-    longest = size[1] * kv_pages.size(1)
+    longest = size[1] * kv_pages.shape[1]
     if longest > MOST_ROWS:
         raise ValueError(f"block_table must span at most {MOST_ROWS} tokens a sequence, got {longest}")
     if not _is_index_vector(kv_lens, device) or kv_lens.numel() != batch:
@@ -144,7 +144,7 @@ def competition_problem(data: Any, shape: Shape, kv_format: str) -> Problem:
     if _checked_cache(kv, kv_scale, name, q.device)[0] != kv_format:
         raise bad_argument(name, f"in the {kv_format} format", kv)
     sm_scale = _checked_sm_scale(config["sm_scale"])
-    out = q.new_empty((q.size(0), shape.heads, VALUE_WIDTH))
+    out = q.new_empty(q.shape[0], shape.heads, VALUE_WIDTH)
     return Problem(q, kv, kv_scale, kv_format, sm_scale, shape, out, None, qo_indptr, kv_indptr)
 
 
@@ -210,7 +210,7 @@ def _outputs(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     size = (*rows, VALUE_WIDTH)
     if out is None:
-        out = q.new_empty(size)
+        out = q.new_empty(*size)
     else:
         check_out(out, q, size)
         if out.data_ptr() % 16:

@@ -49,7 +49,7 @@ def checked_format(kv: torch.Tensor, kv_scale: torch.Tensor | None, name: str = 
     if kv_format is None:
         raise bad_argument(name, f"a tensor of {', '.join(map(str, _FORMAT_OF_DTYPE))}", kv)
     width = KEY_WIDTH // 2 if kv_format == "mxfp4" else KEY_WIDTH
-    if kv.ndim < 2 or kv.size(-1) != width:
+    if len(size := kv.shape) < 2 or size[-1] != width:
         raise bad_argument(name, f"(..., {width}) in the {kv_format} format", kv)
     if kv_format == "bf16":
         if kv_scale is not None:

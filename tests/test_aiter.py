@@ -121,23 +121,24 @@ def test_the_q_quantiser(batch, device):
     assert device == "cpu" or values.float()[0, 0, :2].isnan().all()  # the interpreter's cast loses NaN
 
 
-def test_the_q_quantiser_compiles_for_amd():
+@pytest.mark.parametrize("arch, fp8", [("gfx950", "*fp8e4nv"), ("gfx942", "*fp8e4b8")])
+def test_the_q_quantiser_compiles_for_amd(arch, fp8):
+    """A process each: after gfx950, Triton 3.6 aborts on gfx942's cast to FP8."""
     pytest.importorskip("triton")
-    script = """
+    script = f"""
 import triton
 from triton.backends.compiler import GPUTarget
 from mixed_mla.kernels.quantize_q import _Q_BLOCK, q_peaks_kernel, q_to_fp8_kernel
 
-for arch, fp8 in (("gfx950", "*fp8e4nv"), ("gfx942", "*fp8e4b8")):
-    types = {"q_ptr": "*bf16", "peaks_ptr": "*bf16", "values_ptr": fp8, "scale_ptr": "*fp32", "largest": "fp32"}
-    for kernel in (q_peaks_kernel, q_to_fp8_kernel):
-        signature = {name: types.get(name, "i32") for name in kernel.arg_names} | {"BLOCK": "constexpr"}
-        aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] in "*i"}
-        source = triton.compiler.ASTSource(kernel, signature, {"BLOCK": _Q_BLOCK}, aligned)
-        print(triton.compile(source, target=GPUTarget("hip", arch, 64)).asm["amdgcn"])
+types = dict(q_ptr="*bf16", peaks_ptr="*bf16", values_ptr="{fp8}", scale_ptr="*fp32", largest="fp32", BLOCK="constexpr")
+for kernel in (q_peaks_kernel, q_to_fp8_kernel):
+    signature = {{name: types.get(name, "i32") for name in kernel.arg_names}}
+    aligned = {{(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] in "*i"}}
+    source = triton.compiler.ASTSource(kernel, signature, dict(BLOCK=_Q_BLOCK), aligned)
+    print(triton.compile(source, target=GPUTarget("hip", "{arch}", 64)).asm["amdgcn"])
 """
     assembly = run_python(script, TRITON_INTERPRET="0")
-    assert assembly.count(".vgpr_spill_count: 0") == 4 and "load_dwordx4" in assembly
+    assert assembly.count(".vgpr_spill_count: 0") == 2 and "load_dwordx4" in assembly
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ offsets: it runs on uniform ones, made together with their plan, and dispatch ha
 """
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -83,7 +84,8 @@ def aiter_objection(problem: Problem, row: AiterRow, machine: Machine) -> str | 
 def run_aiter(problem: Problem, row: AiterRow, scratch: Scratch, machine: Machine) -> None:
     """Fill `problem.out` as if every sequence had `problem.shape.kv_len` tokens."""
     plans, key = _aiter_plans.setdefault(scratch, {}), (row, problem.shape)
-    plan = plans[key] = plans.pop(key, None) or _make_aiter_plan(problem, row, scratch, machine)  # now the newest
+    plan = plans.pop(key) if key in plans else _make_aiter_plan(problem, row, scratch, machine)
+    plans[key] = plan  # the dict is in order of use
     if len(plans) > _AITER_MOST_PLANS:
         del plans[next(iter(plans))]
     q, q_scale = plan.quantize_q(problem.q) if plan.quantize_q else (problem.q, None)
@@ -196,7 +198,7 @@ def _aiter_calls() -> _AiterCalls | str:
         reduce_parameters = [argument.name for argument in torch.ops.aiter.mla_reduce_v1.default._schema.arguments]
     except Exception as error:  # noqa: BLE001 (importing aiter probes the GPU, and fails in many ways)
         return f"aiter cannot be imported: {type(error).__name__}: {error}"
-    if "page_size" not in mla_decode_fwd.__code__.co_varnames:
+    if "page_size" not in inspect.signature(mla_decode_fwd).parameters:
         return "the installed aiter is too old; install it from source"
     newer = {"num_kv_splits": 0} if "num_kv_splits" in reduce_parameters else {}  # 0 stands for the number of CUs
     reduce = functools.partial(mla_reduce_v1, **newer)

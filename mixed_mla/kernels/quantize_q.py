@@ -10,20 +10,29 @@ _Q_ONE_LAUNCH = 8 * _Q_BLOCK  # up to this size (a batch of 7), each program fin
 
 
 @triton.jit
-def _finite_magnitudes(x_ptr, offs, count):
+def _finite_magnitudes(x_ptr: tl.tensor, offs: tl.tensor, count: tl.tensor) -> tl.tensor:
     """NaN and infinity count as zero, so that they spoil their own row and not the scale of all."""
     magnitudes = tl.abs(tl.load(x_ptr + offs, mask=offs < count, other=0.0).to(tl.float32))
     return tl.where(magnitudes < float("inf"), magnitudes, 0.0)
 
 
 @triton.jit
-def q_peaks_kernel(q_ptr, peaks_ptr, count, BLOCK: tl.constexpr):
+def q_peaks_kernel(q_ptr: tl.tensor, peaks_ptr: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     offs = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(peaks_ptr + tl.program_id(0), tl.max(_finite_magnitudes(q_ptr, offs, count)).to(tl.bfloat16))
 
 
 @triton.jit
-def q_to_fp8_kernel(q_ptr, peaks_ptr, values_ptr, scale_ptr, count, peak_count, largest, BLOCK: tl.constexpr):
+def q_to_fp8_kernel(
+    q_ptr: tl.tensor,
+    peaks_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    count: tl.tensor,
+    peak_count: tl.tensor,
+    largest: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     """`peaks_ptr` holds the peak of each block, or is Q itself."""
     peaks = tl.full((BLOCK,), 1e-30, tl.float32)  # the floor gives an all-zero Q a scale above zero
     for start in range(0, peak_count, BLOCK):
