@@ -20,7 +20,7 @@ class _Loop(NamedTuple):
 
 # The most bytes in flight that neither spill nor overflow shared memory.
 _LOOPS = {
-    "gfx950": {"bf16": _Loop(64, 4, 2), "fp8": _Loop(128, 4, 2), "mxfp4": _Loop(64, 4, 2)},  # 160 KiB
+    "gfx950": {"bf16": _Loop(64, 4, 2), "fp8": _Loop(128, 4, 2), "mxfp4": _Loop(128, 4, 2)},  # 160 KiB
     "gfx": {"bf16": _Loop(32, 4, 2), "fp8": _Loop(64, 4, 2), "mxfp4": _Loop(64, 4, 2)},  # 64 KiB
     "sm90": {"bf16": _Loop(32, 4, 3, 2), "fp8": _Loop(64, 4, 3, 2), "mxfp4": _Loop(64, 8, 3)},  # 228 KiB
     "sm80": {"bf16": _Loop(32, 4, 3), "fp8": _Loop(32, 4, 3, 2), "mxfp4": _Loop(64, 8, 3)},  # 164 KiB
@@ -74,8 +74,9 @@ def candidate_portable_rows(kv_format: str, shape: Shape, machine: Machine) -> l
     loop = _loop_for(kv_format, shape, machine)
     bases = [portable_row(kv_format, shape, machine)]
     if kv_format == "fp8" and machine.arch in ("gfx950", "gfx942"):
-        bases.append(replace(_row_with(_Loop(64, 4, 2, 2), kv_format, shape, machine), math="fp8"))
-    if loop.tile > 32:
+        narrow = _Loop(64, 4, 2, residents=2 if machine.arch == "gfx950" else 1)
+        bases.append(replace(_row_with(narrow, kv_format, shape, machine), math="fp8"))
+    if loop.tile >= (32 if machine.is_amd else 16) * loop.warps:  # half still gives each warp tokens of its own
         bases.append(_row_with(loop._replace(tile=loop.tile // 2), kv_format, shape, machine))
     merges = ("last", "launch", "wait") if machine.arch == "sm90" else ("last", "launch")
     rows = bases + [replace(base, merge=merge) for base in bases for merge in merges]

@@ -23,6 +23,7 @@ from mixed_mla.kernels.portable_formats import (
     as_operand,
     join_planes,
     load_columns,
+    no_values,
     split_planes,
     widening_loss,
 )
@@ -72,11 +73,12 @@ def _attend(call: Call, job: Job, score_scale: tl.tensor, V: tl.constexpr) -> Su
 
     top = tl.full([ROWS], -INFINITY, tl.float32)
     sums = tl.zeros([ROWS, TILE], tl.float32)
-    values = [tl.zeros(q.shape, tl.float32) for q in q_latent]
+    values = no_values(V)
     for first in range(job.begin, tl.where(is_wild, job.begin, job.end), TILE):
         token = first + tl.arange(0, TILE)
         read = tl.minimum(token, job.end - 1)
-        start, scale_start, _ = locate_tokens(call, job, read, pages_of(call, job, read, V), V)
+        page = pages_of(call, job, read if V.page_size % TILE else first, V)  # one id, if the tile is within a page
+        start, scale_start, _ = locate_tokens(call, job, read, page, V)
         latent = load_columns(start, scale_start, 0, LATENT, V)
         rope = load_columns(start, scale_start, LATENT, ROPE, V)
         scores = add_scores(add_scores(tl.zeros_like(sums), q_latent, latent, V), q_rope, rope, V) * row_scale

@@ -54,11 +54,14 @@ class Columns(NamedTuple):
 
 
 @triton.constexpr_function
+def _uses_dot_scaled(V: Variant) -> bool:
+    return V.cache == "mxfp4" and V.design == "gfx950" and V.warps == 4 and V.tile >= 32
+
+
+@triton.constexpr_function
 def _loads_bytes(V: Variant) -> bool:
-    """Bytes go to the hardware as they are. Words are for NVIDIA, which pipelines nothing narrower, and for shifts."""
-    if V.cache == "mxfp4":
-        return V.design == "gfx950" and V.tile >= 32
-    return V.math == "fp8" or (V.has_fp8 and V.design.startswith("gfx"))
+    """Bytes go to the hardware as they are. Words are for shifting, and for NVIDIA, which transposes no bytes."""
+    return _uses_dot_scaled(V) or V.math == "fp8" or (V.has_fp8 and V.design.startswith("gfx"))
 
 
 @triton.constexpr_function
@@ -125,43 +128,52 @@ def _e2m1_plane(words: tl.tensor, factors: tl.tensor, PLANE: tl.constexpr, V: tl
 def _mxfp4_planes(words: tl.tensor, scales: tl.tensor, V: tl.constexpr) -> tl.tuple:
     factors = tl.where(scales == 255, float("nan"), power_of_two(scales.to(tl.int32)))[:, :, None]
     factors = factors.broadcast_to(scales.shape[0], scales.shape[1], _SCALED_COLUMNS // 4).reshape(words.shape)
-    planes = ()
+    planes: tl.tuple = ()
     for plane in tl.static_range(4):
         planes += (_e2m1_plane(words, factors, plane, V),)
     return planes
 
 
 @triton.jit
-def _deal_blocks(tile: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """One MXFP4 block, or its scale, a row.
-
-    The order makes each value leave the identity product in the very wave and lane that multiplies it next, so that
-    nothing goes through LDS again. From the top, a row's number is:
-
-        | block, low part | token / 32 | token bit 2 | block, high part: the wave | token bits 4-3 | token bits 1-0 |
-    """
-    TOKENS: tl.constexpr = tile.shape[0]
-    WIDTH: tl.constexpr = tile.shape[1] // 16
-    tile = tile.reshape(TOKENS // 32, 4, 2, 4, V.warps, 16 // V.warps, WIDTH)
-    return tile.permute(5, 0, 2, 4, 1, 3, 6).reshape(TOKENS * 16, WIDTH)
+def _in_two(block: tl.tensor) -> tl.tuple:
+    """The even columns and the odd ones."""
+    return tl.split(block.reshape(block.shape[0], block.shape[1] // 2, 2))
 
 
 @triton.jit
-def _mxfp4_by_identity(columns: Columns, V: tl.constexpr) -> tl.tensor:
-    """The latent columns in the order that `join_planes` undoes.
+def _in_four(block: tl.tensor) -> tl.tuple:
+    even, odd = _in_two(block)
+    first, third = _in_two(even)
+    second, fourth = _in_two(odd)
+    return first, second, third, fourth
+
+
+@triton.jit
+def _deal_blocks(tile: tl.tensor) -> tl.tuple:
+    """The latent MXFP4 blocks, or their scales, one a row, in four lots: lot i gives wave w the block 4 w + i.
+
+    The order of rows makes each value leave the identity product in the very wave and lane that multiplies it next,
+    so that nothing goes through LDS again:   | token / 32 | token bit 2 | wave | token bits 4-3 | token bits 1-0 |
+    """
+    TOKENS: tl.constexpr = tile.shape[0]
+    WIDTH: tl.constexpr = tile.shape[1] // 16
+    tile = tile.reshape(TOKENS // 32, 4, 2, 4, 4, 4, WIDTH).permute(0, 2, 4, 1, 3, 6, 5)
+    return _in_four(tile.reshape(TOKENS * 4, WIDTH * 4))
+
+
+@triton.jit
+def _widen_by_identity(blocks: tl.tensor, scales: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """One lot as (tokens, 128), with these columns:   | half of the block | wave | column of the half: 4 bits |
 
     Triton reaches gfx950's FP4 conversion only through `dot_scaled`, whose scales must run along the summed axis. That
     suits keys and not values, so values are multiplied by an identity matrix, on matrix units that have time to spare.
     """
-    TOKENS: tl.constexpr = columns.stored.shape[0]
     index = tl.arange(0, _SCALED_COLUMNS)
-    identity = tl.where(index[:, None] == index[None, :], 1.0, 0.0).to(tl.bfloat16)
-    blocks, scales = _deal_blocks(columns.stored, V).T, _deal_blocks(columns.scales, V)
-    # This changes nothing, but stops Triton 3.6 from tracing the scales back through the shuffle, where it aborts.
+    identity = tl.where(index[:, None] == index[None, :], 1.0, 0.0).to(V.operand_type)
+    # This changes nothing, but stops Triton 3.6 from tracing the scales back through the shuffles, where it aborts.
     scales = (scales.to(tl.uint16) << 8 >> 8).to(tl.uint8)
-    values = tl.dot_scaled(identity, None, "bf16", blocks, scales, "e2m1", fast_math=True).to(tl.bfloat16)
-    values = values.reshape(2, 16, 16 // V.warps, TOKENS // 32, 2, V.warps, 4, 4)
-    return values.permute(3, 6, 4, 7, 2, 0, 5, 1).reshape(TOKENS, 16 * _SCALED_COLUMNS)
+    values = tl.dot_scaled(identity, None, "bf16", blocks.T, scales, "e2m1", fast_math=True).to(V.operand_type)
+    return values.reshape(2, 16, V.tile // 32, 2, 4, 4, 4).permute(2, 5, 3, 6, 0, 4, 1).reshape(V.tile, LATENT // 4)
 
 
 @triton.jit
@@ -175,7 +187,7 @@ def load_columns(
         stored = _load_runs(start.to(tl.pointer_type(tl.int16)), FIRST, COUNT, V.columns_per_word)
     if V.cache == "mxfp4":
         scales = _load_runs(scale_start, FIRST, COUNT, _SCALED_COLUMNS)
-        return Columns(stored if _loads_bytes(V) else _mxfp4_planes(stored, scales, V), scales)
+        return Columns(stored if _uses_dot_scaled(V) else _mxfp4_planes(stored, scales, V), scales)
     else:
         return Columns(stored, ())
 
@@ -195,7 +207,7 @@ def _planes_of(columns: Columns, ARE_KEYS: tl.constexpr, V: tl.constexpr) -> tl.
 
 @triton.jit
 def add_scores(scores: tl.tensor, q: tl.tuple, columns: Columns, V: tl.constexpr) -> tl.tensor:
-    if V.cache == "mxfp4" and _loads_bytes(V):
+    if _uses_dot_scaled(V):
         # Fast math may take the NaN scale for infinity. In the latent columns, the identity's zeros make that NaN.
         IS_LATENT: tl.constexpr = q[0].shape[1] == LATENT
         scores = tl.dot_scaled(q[0], None, "bf16", columns.stored.T, columns.scales, "e2m1", scores, IS_LATENT)
@@ -207,14 +219,24 @@ def add_scores(scores: tl.tensor, q: tl.tuple, columns: Columns, V: tl.constexpr
 
 
 @triton.jit
+def no_values(V: tl.constexpr) -> tl.tuple:
+    """The sums that `add_values` starts from."""
+    PLANES: tl.constexpr = 4 if V.cache == "mxfp4" else _plane_count(V)
+    zeros = tl.zeros([tl.constexpr(V.rows), LATENT // PLANES], tl.float32)
+    return (zeros, zeros, zeros, zeros)[:PLANES]
+
+
+@triton.jit
 def add_values(sums: tl.tuple, weights: tl.tensor, columns: Columns, V: tl.constexpr) -> tl.tuple:
-    if V.cache == "mxfp4" and _loads_bytes(V):
-        values = (_mxfp4_by_identity(columns, V),)
+    added: tl.tuple = ()
+    if _uses_dot_scaled(V):
+        blocks, scales = _deal_blocks(columns.stored), _deal_blocks(columns.scales)
+        for lot in tl.static_range(4):  # all at once would not fit in the registers
+            added += (tl.dot(weights, _widen_by_identity(blocks[lot], scales[lot], V), sums[lot]),)
     else:
         values = _planes_of(columns, False, V)
-    added = ()
-    for plane in tl.static_range(len(values)):
-        added += (tl.dot(weights, values[plane], sums[plane]),)
+        for plane in tl.static_range(len(values)):
+            added += (tl.dot(weights, values[plane], sums[plane]),)
     return added
 
 
@@ -227,31 +249,24 @@ def as_operand(values: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _alternate_columns(block: tl.tensor) -> tl.tuple:
-    return tl.split(block.reshape(block.shape[0], block.shape[1] // 2, 2))
-
-
-@triton.jit
 def split_planes(q: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    if _plane_count(V) == 1:
-        return (q,)
+    if _plane_count(V) == 4:
+        return _in_four(q)
     elif _plane_count(V) == 2:
-        return _alternate_columns(q)
+        return _in_two(q)
     else:
-        even, odd = _alternate_columns(q)
-        first, third = _alternate_columns(even)
-        second, fourth = _alternate_columns(odd)
-        return first, second, third, fourth
+        return (q,)
 
 
 @triton.jit
 def join_planes(sums: tl.tuple, V: tl.constexpr) -> tl.tensor:
     """What `add_values` added up, as (rows, 512) in the cache's order."""
     if len(sums) == 4:
-        return tl.interleave(tl.interleave(sums[0], sums[2]), tl.interleave(sums[1], sums[3]))
+        joined = tl.interleave(tl.interleave(sums[0], sums[2]), tl.interleave(sums[1], sums[3]))
+        if _uses_dot_scaled(V):
+            joined = joined.reshape(V.rows, 2, 4, 16, 4).permute(0, 2, 4, 1, 3).reshape(V.rows, LATENT)
+        return joined
     elif len(sums) == 2:
         return tl.interleave(sums[0], sums[1])
-    elif V.cache == "mxfp4":
-        return sums[0].reshape(V.rows, 16 // V.warps, 2, V.warps, 16).permute(0, 3, 1, 2, 4).reshape(sums[0].shape)
     else:
         return sums[0]
