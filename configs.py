@@ -37,14 +37,14 @@ TABLES: dict[str, dict[tuple[int, int], Row]] = {
         (256, 8192): AiterPersistentRow(q_format="fp8"),
     },
     "H100": {
-        (4, 1024): HopperRow(programs=128, stages=4),
-        (4, 8192): HopperRow(programs=128, stages=4),
-        (32, 1024): HopperRow(programs=128, stages=4),
-        (32, 8192): HopperRow(programs=128, stages=4),
-        (64, 1024): HopperRow(programs=128, stages=4),
-        (64, 8192): HopperRow(programs=128, stages=4),
-        (256, 1024): HopperRow(programs=128, stages=4),
-        (256, 8192): HopperRow(programs=128, stages=4),
+        (4, 1024): HopperRow(programs=64),
+        (4, 8192): HopperRow(programs=128),
+        (32, 1024): HopperRow(programs=128),
+        (32, 8192): HopperRow(programs=128),
+        (64, 1024): HopperRow(programs=128),
+        (64, 8192): HopperRow(programs=128),
+        (256, 1024): HopperRow(programs=256),
+        (256, 8192): HopperRow(programs=128),
     },
 }
 

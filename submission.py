@@ -13,12 +13,13 @@ from typing import Any
 import torch
 
 from configs import TABLES
-from mixed_mla.checks import competition_problem, competition_shape
+from mixed_mla.checks import competition_problem, competition_shape, config_values
 from mixed_mla.dispatch import preferred_backend, require_row, resolve_row, run_problem
 from mixed_mla.machine import machine_of
 from mixed_mla.problem import Problem
 from mixed_mla.rows import BACKENDS, KV_FORMATS, Row, check_row, table_name_for
 from mixed_mla.scratch import Scratch
+from mixed_mla.warm import run_call
 
 # Set these to force one backend or cache format on every shape. Table rows that agree with them still count.
 BACKEND: str | None = None
@@ -29,9 +30,16 @@ _device_scratch = functools.cache(Scratch)
 
 def custom_kernel(data: Any) -> torch.Tensor:
     """Attend to every token. `data` is (q, kv_data, qo_indptr, kv_indptr, config); returns (total_q, heads, 512)."""
-    problem, row = _problem_and_row(data)
-    run_problem(problem, row, _device_scratch)
-    return problem.out
+    try:
+        q, kv_data, qo_indptr, kv_indptr, config = data
+        backend, kv_format, listed = _look_up(q.device, config)
+        kv, kv_scale = (kv_data[kv_format], None) if kv_format == "bf16" else kv_data[kv_format]
+        settings = BACKEND, backend, kv_format, listed, config_values(config)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        _problem_and_row(data)  # raises an error that names the bad argument
+        raise
+    tensors = q, kv, kv_scale, qo_indptr, kv_indptr, None
+    return run_call(tensors, settings, lambda: _problem_and_row(data), _device_scratch)[0]
 
 
 def choose_row(data: Any) -> Row:
@@ -53,14 +61,18 @@ def _problem_and_row(data: Any) -> tuple[Problem, Row]:
     if KV_FORMAT is not None and KV_FORMAT not in KV_FORMATS:
         raise ValueError(f"KV_FORMAT must be None or one of {KV_FORMATS}, got {KV_FORMAT!r}")
     shape = competition_shape(data)
-    machine = machine_of(data[0].device)
-
-    gpu = table_name_for(machine, tuple(TABLES))
-    listed = TABLES[gpu].get((shape.batch, shape.kv_len)) if gpu and shape.heads == 16 and shape.q_len == 1 else None
-    backend = BACKEND or (listed.backend if listed else preferred_backend(machine))
-    kv_format = KV_FORMAT or (listed.kv_format if listed else "fp8")
-    if listed and (listed.backend != backend or listed.kv_format != kv_format):
-        listed = None
-
+    backend, kv_format, listed = _look_up(data[0].device, data[4])
     problem = competition_problem(data, shape, kv_format)
     return problem, resolve_row(problem, backend, listed, forced=BACKEND is not None)
+
+
+def _look_up(device: torch.device, config: dict[str, Any]) -> tuple[str, str, Row | None]:
+    """The backend and cache format to use, and the table's row if it has one that agrees with them."""
+    machine = machine_of(device)
+    gpu = table_name_for(machine, tuple(TABLES))
+    is_tabled = config["num_heads"] == 16 and config["q_seq_len"] == 1
+    listed = TABLES[gpu].get((config["batch_size"], config["kv_seq_len"])) if gpu and is_tabled else None
+    backend = BACKEND or (listed.backend if listed else preferred_backend(machine))
+    kv_format = KV_FORMAT or (listed.kv_format if listed else "fp8")
+    agrees = listed and listed.backend == backend and listed.kv_format == kv_format
+    return backend, kv_format, listed if agrees else None

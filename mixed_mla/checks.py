@@ -26,6 +26,7 @@ _CONFIG_SIZE_KEYS = (
     "v_head_dim",
 )
 _config_sizes = operator.itemgetter(*_CONFIG_SIZE_KEYS)
+config_values = operator.itemgetter(*_CONFIG_SIZE_KEYS, "q_seq_len", "kv_seq_len", "sm_scale")  # all that is read
 
 
 def ragged_shape(q: torch.Tensor, qo_indptr: torch.Tensor, kv_indptr: torch.Tensor) -> tuple[int, int, int]:
@@ -44,14 +45,13 @@ def ragged_shape(q: torch.Tensor, qo_indptr: torch.Tensor, kv_indptr: torch.Tens
 def ragged_problem(
     q: torch.Tensor,
     kv: torch.Tensor,
+    kv_scale: torch.Tensor | None,
     qo_indptr: torch.Tensor,
     kv_indptr: torch.Tensor,
-    *,
-    kv_scale: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
     sm_scale: float | None = None,
     max_q_len: int | None = None,
     return_lse: bool = False,
-    out: torch.Tensor | None = None,
 ) -> Problem:
     batch, total_q, heads = ragged_shape(q, qo_indptr, kv_indptr)
     kv_format, total_kv = _checked_cache(kv, kv_scale, "kv", q.device)
@@ -68,13 +68,12 @@ def ragged_problem(
 def paged_problem(
     q: torch.Tensor,
     kv_pages: torch.Tensor,
+    kv_scale: torch.Tensor | None,
     block_table: torch.Tensor,
     kv_lens: torch.Tensor,
-    *,
-    kv_scale: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
     sm_scale: float | None = None,
     return_lse: bool = False,
-    out: torch.Tensor | None = None,
 ) -> Problem:
     batch, q_len, heads, _ = _checked_q_shape(q, 4, "batch, q_len, heads")
     device = q.device
@@ -190,6 +189,8 @@ def _checked_cache(kv: torch.Tensor, kv_scale: torch.Tensor | None, name: str, d
         strides = kv.stride()
         if strides[-1] != 1 or any(size[axis] > 1 and strides[axis] * kv.itemsize % 16 for axis in (0, 1)):
             raise bad_argument(name, "of dense rows that are a multiple of 16 bytes apart (it is never copied)", kv)
+        if size[-3] > 1 and strides[-3] * kv.itemsize >= 2**31:
+            raise bad_argument(name, "of tokens that are under 2 GiB apart", kv)
     if kv.data_ptr() % 16:
         raise ValueError(f"{name} must be 16-byte aligned (it is never copied), got the address {kv.data_ptr():#x}")
     return kv_format, slots

@@ -20,6 +20,7 @@ from mixed_mla.scratch import Scratch
 class _TritonEntries(NamedTuple):
     objection: Callable[[Problem, Any], str | None]
     run: Callable[..., None]
+    bind: Callable[[Problem, Any], Callable[..., None]]
 
 
 def preferred_backend(machine: Machine) -> str:
@@ -95,14 +96,23 @@ def run_problem(problem: Problem, row: Row, scratch_for: Callable[[torch.device]
     entries.run(problem, _guard_row(problem.kv_format, problem.shape, machine), scratch, unless_uniform=True)
 
 
+def bind_problem(problem: Problem, row: Row) -> Callable[..., None] | None:
+    """For a Triton row that has just run, its launch for other tensors of the same layout."""
+    if not isinstance(row, (TritonRow, HopperRow)) or problem.out.numel() == 0:
+        return None
+    entries = _triton_entries()
+    assert not isinstance(entries, str)
+    return entries.bind(problem, row)
+
+
 @functools.cache
 def _triton_entries() -> _TritonEntries | str:
     """The Triton backend, or why it is absent."""
     try:
-        from mixed_mla.backends.triton_backend import run_triton, triton_objection
+        from mixed_mla.backends.triton_backend import bind_triton, run_triton, triton_objection
     except ImportError as error:
         return f"Triton cannot be imported: {error}"
-    return _TritonEntries(triton_objection, run_triton)
+    return _TritonEntries(triton_objection, run_triton, bind_triton)
 
 
 _rule_row = functools.lru_cache(maxsize=1024)(default_row)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from mixed_mla.checks import check_out, paged_problem, ragged_problem
-from mixed_mla.dispatch import require_row, resolve_row, run_problem
+from mixed_mla.dispatch import require_row, resolve_row
 from mixed_mla.problem import VALUE_WIDTH, Problem
 from mixed_mla.rows import ROW_TYPES, Row, check_row
 from mixed_mla.stream_scratch import scratch_for_stream
+from mixed_mla.warm import run_call
 
 
 def decode(
@@ -47,18 +48,8 @@ def decode(
     if torch.compiler.is_compiling():
         results = _decode_op(q, kv, qo_indptr, kv_indptr, kv_scale, sm_scale, max_q_len, return_lse, _row_text(row))
         return _traced_result(q, results, out, return_lse)
-    problem = ragged_problem(
-        q,
-        kv,
-        qo_indptr,
-        kv_indptr,
-        kv_scale=kv_scale,
-        sm_scale=sm_scale,
-        max_q_len=max_q_len,
-        return_lse=return_lse,
-        out=out,
-    )
-    return _solve(problem, row)
+    result, lse = _run_ragged(q, kv, qo_indptr, kv_indptr, kv_scale, sm_scale, max_q_len, return_lse, out, row)
+    return result if lse is None else (result, lse)
 
 
 def decode_paged(
@@ -89,17 +80,56 @@ def decode_paged(
     if torch.compiler.is_compiling():
         results = _decode_paged_op(q, kv_pages, block_table, kv_lens, kv_scale, sm_scale, return_lse, _row_text(row))
         return _traced_result(q, results, out, return_lse)
-    problem = paged_problem(
-        q, kv_pages, block_table, kv_lens, kv_scale=kv_scale, sm_scale=sm_scale, return_lse=return_lse, out=out
+    result, lse = _run_paged(q, kv_pages, block_table, kv_lens, kv_scale, sm_scale, return_lse, out, row)
+    return result if lse is None else (result, lse)
+
+
+def _run_ragged(
+    q: Tensor,
+    kv: Tensor,
+    qo_indptr: Tensor,
+    kv_indptr: Tensor,
+    kv_scale: Tensor | None,
+    sm_scale: float | None,
+    max_q_len: int | None,
+    return_lse: bool,
+    out: Tensor | None,
+    row: Row | None,
+) -> tuple[Tensor, Tensor | None]:
+    tensors = q, kv, kv_scale, qo_indptr, kv_indptr, out
+    return run_call(
+        tensors,
+        ("ragged", sm_scale, max_q_len, return_lse, row),
+        lambda: _with_row(ragged_problem(*tensors, sm_scale, max_q_len, return_lse), row),
+        scratch_for_stream,
     )
-    return _solve(problem, row)
 
 
-def _solve(problem: Problem, row: Row | None) -> Tensor | tuple[Tensor, Tensor]:
+def _run_paged(
+    q: Tensor,
+    kv_pages: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    kv_scale: Tensor | None,
+    sm_scale: float | None,
+    return_lse: bool,
+    out: Tensor | None,
+    row: Row | None,
+) -> tuple[Tensor, Tensor | None]:
+    tensors = q, kv_pages, kv_scale, block_table, kv_lens, out
+    return run_call(
+        tensors,
+        ("paged", sm_scale, return_lse, row),
+        lambda: _with_row(paged_problem(*tensors, sm_scale, return_lse), row),
+        scratch_for_stream,
+    )
+
+
+def _with_row(problem: Problem, row: Row | None) -> tuple[Problem, Row]:
+    if row is not None:
+        return problem, require_row(problem, row)
     # aiter is never the default here: its plan fits one length, and in serving the lengths change at every step.
-    row = resolve_row(problem, "triton" if problem.q.is_cuda else "torch") if row is None else require_row(problem, row)
-    run_problem(problem, row, scratch_for_stream)
-    return problem.out if problem.lse is None else (problem.out, problem.lse)
+    return problem, resolve_row(problem, "triton" if problem.q.is_cuda else "torch")
 
 
 @torch.library.custom_op("mixed_mla::decode", mutates_args=())
@@ -114,10 +144,8 @@ def _decode_op(
     return_lse: bool = False,
     row: str = "",
 ) -> list[Tensor]:
-    problem = ragged_problem(
-        q, kv, qo_indptr, kv_indptr, kv_scale=kv_scale, sm_scale=sm_scale, max_q_len=max_q_len, return_lse=return_lse
-    )
-    return _op_results(problem, row)
+    results = _run_ragged(q, kv, qo_indptr, kv_indptr, kv_scale, sm_scale, max_q_len, return_lse, None, _row_from(row))
+    return [result for result in results if result is not None]
 
 
 @torch.library.custom_op("mixed_mla::decode_paged", mutates_args=())
@@ -131,10 +159,8 @@ def _decode_paged_op(
     return_lse: bool = False,
     row: str = "",
 ) -> list[Tensor]:
-    problem = paged_problem(
-        q, kv_pages, block_table, kv_lens, kv_scale=kv_scale, sm_scale=sm_scale, return_lse=return_lse
-    )
-    return _op_results(problem, row)
+    results = _run_paged(q, kv_pages, block_table, kv_lens, kv_scale, sm_scale, return_lse, None, _row_from(row))
+    return [result for result in results if result is not None]
 
 
 @_decode_op.register_fake
@@ -171,11 +197,6 @@ def _empty_results(q: Tensor, return_lse: bool) -> list[Tensor]:
     return [out, q.new_empty(q.shape[:-1], dtype=torch.float32)] if return_lse else [out]
 
 
-def _op_results(problem: Problem, row: str) -> list[Tensor]:
-    result = _solve(problem, _row_from_text(row))
-    return [result] if isinstance(result, Tensor) else list(result)
-
-
 def _traced_result(
     q: Tensor, results: list[Tensor], out: Tensor | None, return_lse: bool
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -202,7 +223,7 @@ def _row_text(row: Row | None) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def _row_from_text(text: str) -> Row | None:
+def _row_from(text: str) -> Row | None:
     if not text:
         return None
     kind, settings = ast.literal_eval(text)

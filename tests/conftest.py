@@ -26,6 +26,14 @@ def pytest_runtest_setup(item):
         pytest.importorskip("triton")
 
 
+@pytest.fixture(autouse=True)
+def no_warm_calls():
+    """A launch remembered from one test would bypass what the next one patches."""
+    from mixed_mla.warm import warm_calls
+
+    warm_calls.clear()
+
+
 @pytest.fixture
 def device():
     """Where Triton kernels run: the GPU, or the CPU by way of the interpreter."""

@@ -366,7 +366,7 @@ def test_memory_is_bounded_over_10000_shapes(device):
             case.index[1][1:].fill_(length)
             shorter.call()
         else:
-            problem = checks.ragged_problem(case.q, shorter.kv, *case.index, kv_scale=case.kv_scale)
+            problem = checks.ragged_problem(case.q, shorter.kv, case.kv_scale, *case.index)
             dispatch.resolve_row(problem, "triton")
     assert device == "cpu" or torch.cuda.memory_allocated() <= before
     assert max(cache.cache_info().currsize for cache in vars(dispatch).values() if hasattr(cache, "cache_info")) <= 1024

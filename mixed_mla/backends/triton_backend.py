@@ -22,7 +22,6 @@ _FLOAT_NAMES = {
     torch.float8_e4m3fn: "e4m3fn",
     torch.float8_e4m3fnuz: "e4m3fnuz",
 }
-_LONGEST = 2**31 - 2**16  # tokens in a sequence; the kernels count a few tiles past it in 32 bits
 _HAS_HOPPER_GLUON = triton.__version__.startswith("3.6.")
 _TWO_LAUNCHES = threading.Lock()  # another thread's launch between them would overwrite the scratch
 
@@ -39,6 +38,10 @@ def triton_objection(problem: Problem, row: TritonRow | HopperRow) -> str | None
         return "a HopperRow reads FP8 as e4m3fn, got e4m3fnuz" if is_fnuz else None
     if machine.arch == "cpu" and not triton.knobs.runtime.interpret:
         return "Triton needs a GPU, or TRITON_INTERPRET=1 for CPU tensors"
+    if row.math == "fp8":
+        cache = "e4m3fnuz" if is_fnuz else "e4m3fn"
+        if not (Variant("portable", machine.arch, cache).has_fp8 or (machine.arch == "cpu" and not is_fnuz)):
+            return f'math="fp8" needs hardware that multiplies {cache}, got {machine.arch}'
     if row.merge == "wait" and machine.is_amd:
         return f'merge="wait" is untested on AMD GPUs; use "last" or "launch" on {machine.arch}'
     return None
@@ -85,82 +88,95 @@ def _launches(
     return [(_loaded_kernel(variant, device)[grid], variant) for variant in variants]
 
 
-def _vector_aligned(q: torch.Tensor) -> torch.Tensor:
-    """Q as the kernels read it, 16 bytes at a time. It is small, so any other layout is copied."""
-    strides = q.stride()
-    if strides[-1] == 1 and not (strides[0] | strides[1] | strides[-2]) % 8 and not q.data_ptr() % 16:
-        return q
-    return q.clone(memory_format=torch.contiguous_format)
-
-
 def _for_interpreter(tensor: torch.Tensor) -> torch.Tensor:
     """It takes tensors, and knows none of the one-byte float types."""
     return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
 
 
-def _call_for(problem: Problem, q: torch.Tensor, scratch: Scratch) -> Call:
-    kv, scale, table, lse, shape = problem.kv, problem.kv_scale, problem.block_table, problem.lse, problem.shape
-    # Addresses spare the launcher a driver call for each tensor. A tensor that is absent is never touched.
-    pointer: Callable[[Any], Any] = torch.Tensor.data_ptr if q.is_cuda else _for_interpreter
-    stats, counters = pointer(scratch.stats), pointer(scratch.counters)
-    q_strides, kv_strides, item_bytes, capacity = q.stride(), kv.stride(), kv.element_size(), kv.shape[0]
-    if table is None:
-        indices = pointer(problem.qo_indptr), pointer(problem.kv_indptr), counters
-        total_q, kv_len, table_stride = q.shape[0], min(shape.kv_len, capacity // max(shape.batch, 1)), 0
-    else:
-        indices = counters, pointer(problem.kv_lens), pointer(table)
-        total_q, kv_len, table_stride = shape.batch * shape.q_len, table.shape[1] * kv.shape[1], table.stride(0)
-    return Call(
-        pointer(q),
-        pointer(kv if q.is_cuda else kv.view(torch.uint8)),
-        stats if scale is None else pointer(scale),
-        *indices,
-        pointer(problem.out),
-        stats if lse is None else pointer(lse),
-        pointer(scratch.parts),
-        stats,
-        counters,
+def _numbers_of(problem: Problem, q_strides: tuple[int, ...]) -> tuple[int | float, ...]:
+    """The fields of a Call that follow its pointers."""
+    kv, scale, table, shape = problem.kv, problem.kv_scale, problem.block_table, problem.shape
+    batch, capacity, item_bytes = max(shape.batch, 1), kv.shape[0], kv.element_size()
+    total_q = problem.q.shape[:-2].numel()
+    return (
         q_strides[0],
         q_strides[-3],
         q_strides[-2],
-        kv_strides[0] * item_bytes,
-        kv_strides[-3] * item_bytes if kv.shape[-3] > 1 else kv.shape[-1] * item_bytes,
+        kv.stride(0) * item_bytes,
+        (kv.stride(-3) if kv.shape[-3] > 1 else kv.shape[-1]) * item_bytes,
         0 if scale is None or scale.ndim < 2 else scale.stride(0),
-        table_stride,
+        0 if table is None else table.stride(0),
         shape.batch,
         shape.heads,
         total_q,
-        total_q // max(shape.batch, 1),
-        min(kv_len, _LONGEST),
+        total_q // batch,
+        min(shape.kv_len, capacity // batch) if table is None else table.shape[1] * kv.shape[1],
         capacity,
-        int(lse is not None),
+        int(problem.lse is not None),
         problem.sm_scale,
     )
 
 
-def run_triton(problem: Problem, row: TritonRow | HopperRow, scratch: Scratch, *, unless_uniform: bool = False) -> None:
-    """Fills the problem's outputs, on the current device.
-
-    With `unless_uniform`, a batch whose offsets are those of its shape is left alone.
-    """
-    q = _vector_aligned(problem.q)
-    call = _call_for(problem, q, scratch)
-    block_scales = problem.kv_scale if problem.kv_format == "mxfp4" else None
+def bind_triton(problem: Problem, row: TritonRow | HopperRow, *, unless_uniform: bool = False) -> Callable[..., None]:
+    """A function that runs this row on the current device, for any tensors laid out as the problem's are."""
+    q, scale, shape = problem.q, problem.kv_scale, problem.shape
+    is_paged, on_gpu = problem.block_table is not None, q.is_cuda
+    # The kernels read Q 16 bytes at a time. It is small, so any other layout is copied.
+    copies_q = q.stride(-1) != 1 or any(stride % 8 for stride in q.stride()[:-1]) or q.data_ptr() % 16 != 0
+    numbers = _numbers_of(problem, torch.empty(q.shape, device="meta").stride() if copies_q else q.stride())
     launches = _launches(
         row,
-        problem.shape.heads,
-        problem.shape.q_len,
+        shape.heads,
+        shape.q_len,
         q.device,
-        _FLOAT_NAMES[problem.kv.dtype] if block_scales is None else "mxfp4",
+        _FLOAT_NAMES.get(problem.kv.dtype, "mxfp4"),
         _FLOAT_NAMES[q.dtype],
-        0 if problem.block_table is None else problem.kv.shape[1],
-        block_scales is None or not (block_scales.data_ptr() | call.scale_stride) % 8,
+        problem.kv.shape[1] if is_paged else 0,
+        scale is None or problem.kv_format != "mxfp4" or (scale.data_ptr() | scale.stride(0)) % 8 == 0,
         unless_uniform,
     )
-    if len(launches) == 1:
-        launch, variant = launches[0]
-        launch(call, variant)
-    else:
-        with _TWO_LAUNCHES:
-            for launch, variant in launches:
-                launch(call, variant)
+    pointer: Callable[[Any], Any] = torch.Tensor.data_ptr if on_gpu else _for_interpreter  # addresses launch sooner
+
+    def launch(
+        q: torch.Tensor,
+        kv: torch.Tensor,
+        kv_scale: torch.Tensor | None,
+        first_index: torch.Tensor,
+        second_index: torch.Tensor,
+        out: torch.Tensor,
+        lse: torch.Tensor | None,
+        scratch: Scratch,
+    ) -> None:
+        if copies_q:
+            q = q.clone(memory_format=torch.contiguous_format)
+        first, stats = pointer(first_index), pointer(scratch.stats)  # `stats` also stands in for what is absent
+        call = (
+            pointer(q),
+            pointer(kv if on_gpu else kv.view(torch.uint8)),
+            stats if kv_scale is None else pointer(kv_scale),
+            first,  # read as qo_indptr when ragged
+            pointer(second_index),
+            first,  # and as block_table when paged
+            pointer(out),
+            stats if lse is None else pointer(lse),
+            pointer(scratch.parts),
+            stats,
+            pointer(scratch.counters),
+        ) + numbers
+        if len(launches) == 1:
+            kernel, variant = launches[0]
+            kernel(Call._make(call), variant)
+        else:
+            with _TWO_LAUNCHES:
+                for kernel, variant in launches:
+                    kernel(Call._make(call), variant)
+
+    return launch
+
+
+def run_triton(problem: Problem, row: TritonRow | HopperRow, scratch: Scratch, *, unless_uniform: bool = False) -> None:
+    """Fills the problem's outputs. With `unless_uniform`, a batch whose offsets match its shape is left alone."""
+    is_paged = problem.block_table is not None
+    indices = (problem.block_table, problem.kv_lens) if is_paged else (problem.qo_indptr, problem.kv_indptr)
+    launch = bind_triton(problem, row, unless_uniform=unless_uniform)
+    launch(problem.q, problem.kv, problem.kv_scale, *indices, problem.out, problem.lse, scratch)

@@ -33,7 +33,7 @@ def pages_of(call: Call, job: Job, token: tl.tensor, V: tl.constexpr) -> tl.tens
     """Each token's page id, unchecked. A step of its own, so that a loop can start this load early."""
     if V.page_size:
         entries = call.block_table + job.sequence.to(tl.int64) * call.table_stride
-        return tl.load(entries + token.to(tl.uint32) // V.page_size, mask=token < job.end, other=0)
+        return tl.load(entries + tl.cast(token, tl.uint32) // V.page_size, mask=token < job.end, other=0)
     else:
         return token * 0
 

@@ -36,6 +36,12 @@ class Variant:
     imitate: str = ""  # the portable loop takes this architecture's arithmetic, so that tests can run AMD's elsewhere
 
     @property
+    def cache_key(self) -> str:
+        """Names this in Triton's disk cache, which would otherwise miss a change to the properties below."""
+        derived = [name for name, member in vars(Variant).items() if isinstance(member, property)]
+        return f"{self} {[getattr(self, name) for name in derived if name != 'cache_key']}"
+
+    @property
     def is_fp8(self) -> bool:
         return self.cache.startswith("e4m3")
 

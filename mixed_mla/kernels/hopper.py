@@ -56,7 +56,7 @@ def _attend_tiles(call: Call, job: Job, score_scale: gl.tensor, policy: gl.tenso
     visible = visible_keys(call, job, gl.arange(0, ROWS, gl.SliceLayout(0, MMA))) - job.begin
     top = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(0, MMA))
     sums = gl.zeros([TILE, ROWS], gl.float32, MMA)
-    values = (sums, sums, sums, sums, sums, sums, sums, sums)
+    values: gl.tuple = (sums, sums, sums, sums, sums, sums, sums, sums)
     stage = 0
     # Here and over the jobs, hoisted addresses would fill the registers and delay the first copy.
     for first in tl.range(job.begin, job.end, TILE, disable_licm=True):

@@ -62,7 +62,8 @@ def weigh_values(
     """Adds the tile to `values`, which has one (64 words, rows) block for each slab and plane."""
     PLANES: gl.constexpr = V.columns_per_word
     SLABS: gl.constexpr = len(values) // PLANES
-    pending, ahead = (), first_words
+    pending: gl.tuple = ()
+    ahead = first_words
     for slab in gl.static_range(SLABS):
         words = ahead
         if slab + 1 < SLABS:

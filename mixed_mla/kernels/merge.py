@@ -121,6 +121,8 @@ def _meet(counter: tl.tensor, cut: Cut, V: tl.constexpr) -> tl.tuple:
     arrival merges alone.
     """
     step = tl.where(cut.worker == 0, _ROUND - 2 * (cut.parts - 1), 2)
+    if V.arch.startswith("gfx9"):  # its barrier does not wait for stores, and only one wave runs the atomic's fence
+        tl.inline_asm_elementwise("s_waitcnt vmcnt(0)", "=v", [], tl.int32, is_pure=False, pack=1)
     tl.debug_barrier()  # every thread has stored its piece of the part
     before = tl.atomic_add(counter, step, sem="acq_rel", scope="gpu")
     ready = ((before + step) ^ before) & -_ROUND != 0

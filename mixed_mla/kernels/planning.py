@@ -11,7 +11,7 @@ from mixed_mla.scratch import scratch_rows
 _HOPPER_SHARED_BYTES = 228 * 1024  # an SM's, of which each program also takes 1 KiB for the driver
 
 
-def _hopper_shared_bytes(variant: Variant) -> int:
+def hopper_shared_bytes(variant: Variant) -> int:
     """An upper bound: the ring, Q, the weights, MXFP4's factors, room for reductions and the driver's KiB."""
     ring = variant.stages * variant.tile * variant.token_bytes
     return ring + variant.rows * (KEY_WIDTH + variant.tile) * 2 + (4096 if variant.cache == "mxfp4" else 0) + 2048
@@ -22,15 +22,21 @@ def plan_variants(row: TritonRow | HopperRow, shape: Shape, inputs: Variant) -> 
     inputs = dataclasses.replace(inputs, rows=shape.block_rows, lanes=shape.row_blocks)
     if isinstance(row, HopperRow):
         variant = dataclasses.replace(inputs, kernel="hopper", stages=row.stages, merge="wait")
-        while _hopper_shared_bytes(variant) > _HOPPER_SHARED_BYTES:
+        while hopper_shared_bytes(variant) > _HOPPER_SHARED_BYTES:
             variant = dataclasses.replace(variant, stages=variant.stages - 1)
         return (variant,)
     variant = dataclasses.replace(
         inputs, tile=row.tile, warps=row.warps, stages=row.stages, merge=row.merge, math=row.math
     )
+    if variant.page_size and variant.arch.startswith("gfx"):  # page ids take the registers of the largest tile
+        variant = dataclasses.replace(variant, tile=min(variant.tile, 64))
+    # Elsewhere the portable loop would spill on 32 rows, so it takes more lanes, which share tiles through the caches.
+    has_room = variant.arch == "gfx950" and variant.has_fp8 and row.tile <= 64 and not variant.page_size
+    if not has_room and variant.arch != "cpu":
+        variant = dataclasses.replace(variant, rows=16, lanes=min(max(-(-shape.heads * shape.q_len // 16), 1), 8))
     if row.merge != "launch":
         return (variant,)
-    return variant, Variant("merge", inputs.arch, inputs.cache, inputs.q_type, inputs.rows, inputs.lanes)
+    return variant, Variant("merge", inputs.arch, inputs.cache, inputs.q_type, variant.rows, variant.lanes)
 
 
 def plan_grid(programs: int, variant: Variant, machine: Machine) -> tuple[int, int, int]:
@@ -38,7 +44,7 @@ def plan_grid(programs: int, variant: Variant, machine: Machine) -> tuple[int, i
     most = scratch_rows(machine) // variant.rows
     if variant.kernel == "hopper":
         # Registers hold two programs an SM.
-        most = min(most, machine.processors * min(_HOPPER_SHARED_BYTES // _hopper_shared_bytes(variant), 2))
+        most = min(most, machine.processors * min(_HOPPER_SHARED_BYTES // hopper_shared_bytes(variant), 2))
     elif variant.merge == "wait":
         most = min(most, machine.processors)
     return variant.lanes, max(min(programs, most) // variant.lanes, 1), 1

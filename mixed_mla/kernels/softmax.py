@@ -34,17 +34,3 @@ def raise_top(scores: tl.tensor, top: tl.tensor, AXIS: tl.constexpr) -> tl.tuple
     """Each row's largest score so far, and the factor for what was summed under the old one."""
     new_top = tl.maximum(tl.maximum(top, LOWEST), tl.max(scores, AXIS))
     return new_top, tl.expand_dims(tl.exp2(top - new_top), AXIS)
-
-
-@triton.jit
-def softmax_step(
-    scores: tl.tensor, token: tl.tensor, visible: tl.tensor, top: tl.tensor, sums: tl.tensor, AXIS: tl.constexpr
-) -> tl.tuple:
-    """Takes in one tile. `sums` has the tile's shape and is reduced after the loop.
-
-    Returns the tile's weights, the factor for what was accumulated before it, and the new `top` and `sums`.
-    """
-    scores = hide_unseen(scores, token, visible, AXIS)
-    top, decay = raise_top(scores, top, AXIS)
-    weights = tl.exp2(scores - tl.expand_dims(top, AXIS))
-    return weights, decay, top, sums * decay + weights
