@@ -37,7 +37,8 @@ class Stopwatch(NamedTuple):
 
     def host_time(self, call: Call) -> float:
         """How long a warm call holds the host, with calls queued back to back."""
-        return statistics.median(_wall_time(call) for _ in range(min(self.repeats, 100)))  # more could fill the queue
+        calls = 200 if self.device.type == "cuda" else self.repeats  # many more could fill the GPU's queue
+        return statistics.median(_wall_time(call) for _ in range(calls))
 
 
 def _wall_time(call: Call) -> float:

@@ -72,7 +72,7 @@ def _launches(
     page_size: int,
     scales_aligned: bool,
     unless_uniform: bool,
-) -> list[tuple[Callable[[Call, Variant], None], Variant]]:
+) -> list[tuple[Callable[[tuple[Any, ...], Variant], None], Variant]]:
     machine = machine_of(device)
     inputs = Variant(
         "portable",
@@ -163,13 +163,15 @@ def bind_triton(problem: Problem, row: TritonRow | HopperRow, *, unless_uniform:
             stats,
             pointer(scratch.counters),
         ) + numbers
+        if not on_gpu:
+            call = Call(*call)  # a compiled kernel knows the fields' names already
         if len(launches) == 1:
             kernel, variant = launches[0]
-            kernel(Call._make(call), variant)
+            kernel(call, variant)
         else:
             with _TWO_LAUNCHES:
                 for kernel, variant in launches:
-                    kernel(Call._make(call), variant)
+                    kernel(call, variant)
 
     return launch
 

@@ -29,11 +29,15 @@ def visible_keys(call: Call, job: Job, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def table_entries(call: Call, job: Job, token: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return call.block_table + job.sequence.to(tl.int64) * call.table_stride + tl.cast(token, tl.uint32) // V.page_size
+
+
+@triton.jit
 def pages_of(call: Call, job: Job, token: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """Each token's page id, unchecked. A step of its own, so that a loop can start this load early."""
+    """Each token's page id, unchecked; 0 in the ragged layout."""
     if V.page_size:
-        entries = call.block_table + job.sequence.to(tl.int64) * call.table_stride
-        return tl.load(entries + tl.cast(token, tl.uint32) // V.page_size, mask=token < job.end, other=0)
+        return tl.load(table_entries(call, job, token, V), mask=token < job.end, other=0)
     else:
         return token * 0
 

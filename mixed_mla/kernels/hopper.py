@@ -15,7 +15,16 @@ from mixed_mla.kernels.hopper_formats import allocate_factor_table, load_block_s
 from mixed_mla.kernels.hopper_prefetch import eviction_policy, prefetch_first_tile
 from mixed_mla.kernels.hopper_products import Tile, as_rows, start_scoring, value_words, weigh_values
 from mixed_mla.kernels.hopper_query import load_query, share_query
-from mixed_mla.kernels.hopper_ring import TILE, allocate_ring, fill_stage, start_feed, swizzled
+from mixed_mla.kernels.hopper_ring import (
+    TILE,
+    Feed,
+    allocate_page_ids,
+    allocate_ring,
+    fill_stage,
+    first_pages,
+    next_pages,
+    swizzled,
+)
 from mixed_mla.kernels.merge import Sums, finish_job
 from mixed_mla.kernels.schedule import SCAN, Job, next_job, take_share
 from mixed_mla.kernels.softmax import LOG2_E, LOWEST, hide_unseen, raise_top
@@ -43,12 +52,15 @@ def _attend_tiles(call: Call, job: Job, score_scale: gl.tensor, policy: gl.tenso
     # Q and the first tile are asked for together. The other stages follow Q's stores, which would queue behind them.
     q_latent, q_rope = load_query(call, job, V)
     scales = load_block_scales(call, job, job.begin, V) if HAS_BLOCKS else ()
-    feed = start_feed(call, job, V)
+    feed = Feed(call, job, policy, allocate_page_ids(V) if V.page_size else ring)
+    page, second_page = first_pages(feed, 0, V), first_pages(feed, 1, V)
+    wild = page * 0 != 0
     for _ in range(1 + call.heads // 256):  # once; ptxas would move the wait for Q ahead of anything but a loop
-        feed = fill_stage(call, job, feed, 0, policy, V)
+        wild = fill_stage(feed, job.begin, page, 0, V)
     query, row_scale = share_query(q_latent, q_rope, gl.SliceLayout(0, MMA), V)
-    for empty in range(1, STAGES):
-        feed = fill_stage(call, job, feed, empty, policy, V)
+    for empty in gl.static_range(1, STAGES):
+        page = second_page if empty == 1 else first_pages(feed, empty, V)
+        wild |= fill_stage(feed, job.begin + empty * TILE, page, empty, V)
     row_scale = (row_scale * score_scale)[None, :]
     factors = allocate_factor_table() if HAS_BLOCKS else ring
     shared_weights = gl.allocate_shared_memory(V.operand_type, [TILE, ROWS], swizzled(ROWS))
@@ -89,14 +101,15 @@ def _attend_tiles(call: Call, job: Job, score_scale: gl.tensor, policy: gl.tenso
         gl.thread_barrier()
         values = weigh_values(tile, first_words, shared_weights, values, MMA, V)
 
+        page = next_pages(feed, stage, V)
         gl.thread_barrier()
-        feed = fill_stage(call, job, feed, stage, policy, V)
+        wild |= fill_stage(feed, first + STAGES * TILE, page, stage, V)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
     ring._keep_alive()
 
     total = gl.sum(sums, 0)
     if V.page_size:
-        total = gl.where(gl.max(feed.wild, 0) == 0, total, float("nan"))
+        total = gl.where(gl.max(wild.to(gl.int32), 0) == 0, total, float("nan"))
     weighted = as_rows(values, V)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, weighted.type.layout)
     return Sums(weighted, gl.convert_layout(top, BY_ROW), gl.convert_layout(total, BY_ROW), gl.arange(0, ROWS, BY_ROW))

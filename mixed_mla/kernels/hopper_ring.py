@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from mixed_mla.kernels.addressing import locate_tokens, page_is_wild, pages_of
-from mixed_mla.kernels.arguments import LATENT, ROPE, Call
-from mixed_mla.kernels.schedule import Job
+from mixed_mla.kernels.addressing import locate_tokens, page_is_wild, pages_of, table_entries
+from mixed_mla.kernels.arguments import LATENT, ROPE
 
 TILE = gl.constexpr(64)  # tokens: the M of a warpgroup's matrix instruction
 SLAB_WORDS = gl.constexpr(64)
@@ -23,11 +23,12 @@ CELLS = gl.constexpr(9)
 
 
 class Feed(NamedTuple):
-    """The tile to be copied next."""
+    """What the copies for one job need."""
 
-    first: Any  # its first token
-    page: Any  # its tokens' page ids, loaded a tile early
-    wild: Any  # 1 wherever an earlier tile had a page id out of range
+    call: Any
+    job: Any
+    policy: Any  # for L2
+    page_ids: Any  # (stages, tokens) in shared memory, when paged: those of the tile that refills each stage
 
 
 @gluon.constexpr_function
@@ -83,18 +84,35 @@ def _copied_tokens(first: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def start_feed(call: Call, job: Job, V: gl.constexpr) -> Feed:
-    return Feed(job.begin, pages_of(call, job, _copied_tokens(job.begin), V), _copied_tokens(0) * 0)
+def allocate_page_ids(V: gl.constexpr) -> gl.shared_memory_descriptor:
+    STAGES: gl.constexpr = V.stages
+    return gl.allocate_shared_memory(gl.int32, [STAGES, TILE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
-def fill_stage(call: Call, job: Job, feed: Feed, stage: gl.tensor, policy: gl.tensor, V: gl.constexpr) -> Feed:
-    """Starts one group of copies, which is empty past the job's end. Tokens that may not be read arrive as zeros."""
+def first_pages(feed: Feed, stage: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    """The page ids of a stage's first tile."""
+    return pages_of(feed.call, feed.job, _copied_tokens(feed.job.begin + stage * TILE), V)
+
+
+@gluon.jit
+def next_pages(feed: Feed, stage: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    """Those of its next, which came with its last. A load would wait in line behind the copies."""
+    zeros = _copied_tokens(0) * 0
+    return feed.page_ids.index(stage).load(zeros.type.layout) if V.page_size else zeros
+
+
+@gluon.jit
+def fill_stage(feed: Feed, first: gl.tensor, page: gl.tensor, stage: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    """Starts one group of copies, which is empty past the job's end. Tokens that may not be read arrive as zeros.
+
+    Returns whether each token is live on a page that is out of range.
+    """
+    call, job, token = feed.call, feed.job, _copied_tokens(first)
     ROPE_BYTES: gl.constexpr = ROPE * 2 // V.columns_per_word
     LATENT_BYTES: gl.constexpr = LATENT * 2 // V.columns_per_word
-    next_page = pages_of(call, job, _copied_tokens(feed.first + TILE), V)
-    if feed.first < job.end:
-        start, _, readable = locate_tokens(call, job, _copied_tokens(feed.first), feed.page, V)
+    if first < job.end:
+        start, _, readable = locate_tokens(call, job, token, page, V)
         row = _copied_tokens(0)[:, None]
         byte = gl.arange(0, 8, gl.SliceLayout(0, row.type.layout))[None, :] * 16
         ring = gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, is_pure=True, pack=1)
@@ -104,10 +122,14 @@ def fill_stage(call: Call, job: Job, feed: Feed, stage: gl.tensor, policy: gl.te
         gl.inline_asm_elementwise(
             _copy_assembly(LATENT_BYTES // 128, V.page_size),
             "=r,r,r,l,r,l",
-            [_swizzle(target, row, byte, 128), rope_target, start[:, None] + byte, size, policy],
+            [_swizzle(target, row, byte, 128), rope_target, start[:, None] + byte, size, feed.policy],
             gl.int32,
             is_pure=False,
             pack=1,
         )
-    gl.nvidia.hopper.async_copy.commit_group()
-    return Feed(feed.first + TILE, next_page, feed.wild | page_is_wild(call, feed.page, V).to(gl.int32))
+        if V.page_size:
+            ahead = first + V.stages * TILE + gl.arange(0, TILE, gl.BlockedLayout([1], [32], [4], [0]))
+            entries = table_entries(call, job, ahead, V)
+            async_copy.async_copy_global_to_shared(feed.page_ids.index(stage), entries, ahead < job.end)
+    async_copy.commit_group()
+    return (token < job.end) & page_is_wild(call, page, V)
