@@ -3,14 +3,14 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
 from mixed_mla.kernels.arguments import Call, Variant
 from mixed_mla.kernels.compiling import compile_variant, kernel_of
-from mixed_mla.kernels.planning import plan_grid, plan_variants
+from mixed_mla.kernels.planning import plan_grid, plan_uniform_cut, plan_variants
 from mixed_mla.machine import Machine, machine_of
 from mixed_mla.problem import Problem, Shape
 from mixed_mla.rows import HopperRow, TritonRow
@@ -24,6 +24,12 @@ _FLOAT_NAMES = {
 }
 _HAS_HOPPER_GLUON = triton.__version__.startswith("3.6.")
 _TWO_LAUNCHES = threading.Lock()  # another thread's launch between them would overwrite the scratch
+
+
+class _Launches(NamedTuple):
+    kernels: list[Callable[[tuple[Any, ...], Variant], None]]
+    variants: tuple[Variant, ...]
+    shares: int
 
 
 def triton_objection(problem: Problem, row: TritonRow | HopperRow) -> str | None:
@@ -62,30 +68,23 @@ def _loaded_kernel(variant: Variant, device: torch.device) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _launches(
-    row: TritonRow | HopperRow,
-    heads: int,
-    q_len: int,
-    device: torch.device,
-    cache: str,
-    q_type: str,
-    page_size: int,
-    scales_aligned: bool,
-    unless_uniform: bool,
-) -> list[tuple[Callable[[tuple[Any, ...], Variant], None], Variant]]:
-    machine = machine_of(device)
-    inputs = Variant(
+def _launches(row: TritonRow | HopperRow, heads: int, q_len: int, inputs: Variant, device: torch.device) -> _Launches:
+    variants = plan_variants(row, Shape(0, 0, heads, q_len), inputs)
+    grid = plan_grid(row.programs, variants[0], machine_of(device))
+    return _Launches([_loaded_kernel(variant, device)[grid] for variant in variants], variants, grid[1])
+
+
+def _input_facts(problem: Problem, unless_uniform: bool) -> Variant:
+    q, scale = problem.q, problem.kv_scale
+    return Variant(
         "portable",
-        machine.arch if device.type == "cuda" else "cpu",
-        cache,
-        q_type,
-        page_size=page_size,
-        scales_aligned=scales_aligned,
+        machine_of(q.device).arch if q.is_cuda else "cpu",
+        _FLOAT_NAMES.get(problem.kv.dtype, "mxfp4"),
+        _FLOAT_NAMES[q.dtype],
+        page_size=0 if problem.block_table is None else problem.kv.shape[1],
+        scales_aligned=scale is None or problem.kv_format != "mxfp4" or (scale.data_ptr() | scale.stride(0)) % 8 == 0,
         unless_uniform=unless_uniform,
     )
-    variants = plan_variants(row, Shape(0, 0, heads, q_len), inputs)
-    grid = plan_grid(row.programs, variants[0], machine)
-    return [(_loaded_kernel(variant, device)[grid], variant) for variant in variants]
 
 
 def _for_interpreter(tensor: torch.Tensor) -> torch.Tensor:
@@ -93,11 +92,13 @@ def _for_interpreter(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
 
 
-def _numbers_of(problem: Problem, q_strides: tuple[int, ...]) -> tuple[int | float, ...]:
+def _numbers_of(problem: Problem, q_strides: tuple[int, ...], launches: _Launches) -> tuple[int | float, ...]:
     """The fields of a Call that follow its pointers."""
     kv, scale, table, shape = problem.kv, problem.kv_scale, problem.block_table, problem.shape
     batch, capacity, item_bytes = max(shape.batch, 1), kv.shape[0], kv.element_size()
     total_q = problem.q.shape[:-2].numel()
+    kv_len = min(shape.kv_len, capacity // batch) if table is None else shape.kv_len  # so that the guess is in range
+    guess = Shape(shape.batch, kv_len, shape.heads, total_q // batch)
     return (
         q_strides[0],
         q_strides[-3],
@@ -109,9 +110,10 @@ def _numbers_of(problem: Problem, q_strides: tuple[int, ...]) -> tuple[int | flo
         shape.batch,
         shape.heads,
         total_q,
-        total_q // batch,
-        min(shape.kv_len, capacity // batch) if table is None else table.shape[1] * kv.shape[1],
+        guess.q_len,
+        guess.kv_len,
         capacity,
+        *plan_uniform_cut(guess, launches.variants[0], launches.shares),
         int(problem.lse is not None),
         problem.sm_scale,
     )
@@ -119,22 +121,12 @@ def _numbers_of(problem: Problem, q_strides: tuple[int, ...]) -> tuple[int | flo
 
 def bind_triton(problem: Problem, row: TritonRow | HopperRow, *, unless_uniform: bool = False) -> Callable[..., None]:
     """A function that runs this row on the current device, for any tensors laid out as the problem's are."""
-    q, scale, shape = problem.q, problem.kv_scale, problem.shape
-    is_paged, on_gpu = problem.block_table is not None, q.is_cuda
+    q, on_gpu = problem.q, problem.q.is_cuda
+    launches = _launches(row, problem.shape.heads, problem.shape.q_len, _input_facts(problem, unless_uniform), q.device)
+    kernels, variants, _ = launches
     # The kernels read Q 16 bytes at a time. It is small, so any other layout is copied.
     copies_q = q.stride(-1) != 1 or any(stride % 8 for stride in q.stride()[:-1]) or q.data_ptr() % 16 != 0
-    numbers = _numbers_of(problem, torch.empty(q.shape, device="meta").stride() if copies_q else q.stride())
-    launches = _launches(
-        row,
-        shape.heads,
-        shape.q_len,
-        q.device,
-        _FLOAT_NAMES.get(problem.kv.dtype, "mxfp4"),
-        _FLOAT_NAMES[q.dtype],
-        problem.kv.shape[1] if is_paged else 0,
-        scale is None or problem.kv_format != "mxfp4" or (scale.data_ptr() | scale.stride(0)) % 8 == 0,
-        unless_uniform,
-    )
+    numbers = _numbers_of(problem, torch.empty(q.shape, device="meta").stride() if copies_q else q.stride(), launches)
     pointer: Callable[[Any], Any] = torch.Tensor.data_ptr if on_gpu else _for_interpreter  # addresses launch sooner
 
     def launch(
@@ -165,12 +157,11 @@ def bind_triton(problem: Problem, row: TritonRow | HopperRow, *, unless_uniform:
         ) + numbers
         if not on_gpu:
             call = Call(*call)  # a compiled kernel knows the fields' names already
-        if len(launches) == 1:
-            kernel, variant = launches[0]
-            kernel(call, variant)
+        if len(kernels) == 1:
+            kernels[0](call, variants[0])
         else:
             with _TWO_LAUNCHES:
-                for kernel, variant in launches:
+                for kernel, variant in zip(kernels, variants, strict=True):
                     kernel(call, variant)
 
     return launch

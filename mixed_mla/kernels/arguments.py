@@ -143,5 +143,8 @@ class Call(NamedTuple):
     q_len: Any  # the mean, rounded down; exact when paged
     kv_len: Any  # the most that the block table can hold when paged, otherwise a hint
     capacity: Any  # the cache's pages, or its tokens in the ragged layout
+    uniform_units: Any  # how to cut the batch if it turns out to have the hinted lengths: see `plan_uniform_cut`
+    uniform_pitch: Any
+    uniform_share: Any
     wants_lse: Any
     sm_scale: Any

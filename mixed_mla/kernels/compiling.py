@@ -45,6 +45,9 @@ def _argument_types(variant: Variant) -> Call:
         q_len=number,
         kv_len=number,
         capacity=number,
+        uniform_units=number,
+        uniform_pitch=number,
+        uniform_share=number,
         wants_lse=number,
         sm_scale=("fp32", 1),
     )

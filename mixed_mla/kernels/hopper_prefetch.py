@@ -50,18 +50,16 @@ def _prefetch(start: gl.tensor, size: gl.tensor, policy: gl.tensor) -> None:
 @gluon.jit
 def prefetch_first_tile(call: Call, V: gl.constexpr) -> None:
     """Starts on the Q and the tile that a uniform batch would need first, while memory waits for the real lengths."""
-    at = uniform_share(call, V)
+    at = uniform_share(call)
     begin = (at.unit - at.sequence_unit) * TILE
     thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
     if (at.unit < at.stop) & (gl.program_id(0) == 0) & (call.token_stride == V.token_bytes):
-        q_begin, q_stride = at.sequence * call.q_len, call.heads * (LATENT + ROPE)
+        q_stride = call.heads * (LATENT + ROPE)
         is_dense = (call.q_head_stride == LATENT + ROPE) & (call.q_token_stride == q_stride)
-        is_dense &= (call.q_batch_stride == call.q_len * q_stride) if V.page_size else (q_begin < call.total_q)
-        _prefetch(
-            call.q + q_begin.to(gl.int64) * q_stride,
-            gl.where(is_dense & (thread == 0), q_stride * 2, 0),
-            _usual_policy(),
-        )
+        if V.page_size:
+            is_dense &= call.q_batch_stride == call.q_len * q_stride
+        first_query = call.q + (at.sequence * call.q_len).to(gl.int64) * q_stride
+        _prefetch(first_query, gl.where(is_dense & (thread == 0), q_stride * 2, 0), _usual_policy())
 
         end = gl.minimum(begin + TILE, call.kv_len)
         job = Job(at.sequence, Span(0, 0, at.sequence * call.kv_len, call.kv_len, True), 0, 0, begin, end, 0, 0)

@@ -48,3 +48,17 @@ def plan_grid(programs: int, variant: Variant, machine: Machine) -> tuple[int, i
     elif variant.merge == "wait":
         most = min(most, machine.processors)
     return variant.lanes, max(min(programs, most) // variant.lanes, 1), 1
+
+
+def plan_uniform_cut(shape: Shape, variant: Variant, shares: int) -> tuple[int, int, int]:
+    """For a batch with exactly this shape, in units: a sequence, the step from one to the next, and a share.
+
+    If there are programs to spare, each sequence starts with a fresh one, so that none has two jobs.
+    A share of 0 leaves the cut to the device.
+    """
+    units = -(-shape.q_len * shape.heads // (variant.rows * variant.lanes)) * max(-(-shape.kv_len // variant.tile), 1)
+    if not 0 < units * shape.batch < 2**30:
+        return 1, 1, 0
+    share = -(-units * shape.batch // shares)
+    programs_each = -(-units // share)
+    return units, programs_each * share if programs_each * shape.batch <= shares else units, share

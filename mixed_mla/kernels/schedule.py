@@ -1,4 +1,4 @@
-"""Cuts a batch into equal shares on the device, with no plan from the host.
+"""Cuts a batch into equal shares on the device, from lengths that the host never sees.
 
 A unit of work is one tile of one sequence for one block of query rows. The units of all sequences are laid end to
 end, each program takes an equal run of them, and the piece of a run inside one sequence and row block is a Job:
@@ -132,26 +132,14 @@ def _lengths_fill_the_table(call: Call, index: tl.tensor, V: tl.constexpr) -> tl
 
 
 @triton.jit
-def _run_of(total: tl.tensor) -> tl.tuple:
-    """This program's first unit, the unit after its last, and the size of a share."""
-    share = quotient(total + tl.num_programs(1) - 1, tl.num_programs(1))
-    unit = tl.program_id(1) * share
-    return unit, tl.minimum(unit + share, total), share
-
-
-@triton.jit
-def uniform_share(call: Call, V: tl.constexpr) -> Cursor:
+def uniform_share(call: Call) -> Cursor:
     """This program's run of units if every sequence has the hinted lengths. It reads no memory."""
-    units = _units_of(call, Span(0, call.q_len, 0, call.kv_len, True), V)
-    unit, stop, share = _run_of(units * call.batch)
-    # If there are programs to spare, each sequence starts with a fresh one, so that none has two jobs.
-    size = tl.maximum(share, 1)
-    programs_each = quotient(units + size - 1, size)
-    is_aligned = programs_each * call.batch <= tl.num_programs(1)
-    pitch = tl.where(is_aligned, programs_each * share, units)
-    sequence = quotient(unit, tl.maximum(pitch, 1))
-    stop = tl.where(is_aligned, tl.minimum(unit + share, tl.minimum(sequence, call.batch - 1) * pitch + units), stop)
-    return Cursor(unit, stop, share, sequence, sequence * pitch, sequence * 0)
+    unit = tl.program_id(1) * call.uniform_share
+    sequence = quotient(unit, call.uniform_pitch)
+    # Where the host has left gaps between the sequences, a run ends with its own.
+    last = tl.where(call.uniform_pitch == call.uniform_units, call.batch - 1, tl.minimum(sequence, call.batch - 1))
+    stop = tl.minimum(unit + call.uniform_share, last * call.uniform_pitch + call.uniform_units)
+    return Cursor(unit, stop, call.uniform_share, sequence, sequence * call.uniform_pitch, sequence * 0)
 
 
 @triton.jit
@@ -159,17 +147,19 @@ def _counted_share(call: Call, index: tl.tensor, V: tl.constexpr) -> Cursor:
     units = index * 0
     for first in range(-1, call.batch + 1, SCAN):
         units += _units_of(call, _span_of(call, first + index, V), V)
-    unit, stop, share = _run_of(tl.sum(units, 0))
+    total = tl.sum(units, 0)
+    share = quotient(total + tl.num_programs(1) - 1, tl.num_programs(1))
+    unit = tl.program_id(1) * share
     sequence, sequence_unit, claimed = _search(call, unit, index, V)
-    return Cursor(unit, stop, share, sequence, sequence_unit, claimed)
+    return Cursor(unit, tl.minimum(unit + share, total), share, sequence, sequence_unit, claimed)
 
 
 @triton.jit
 def take_share(call: Call, index: tl.tensor, V: tl.constexpr) -> Cursor:
     """This program's run of units. `index` counts from 0 to SCAN - 1."""
-    at = uniform_share(call, V)
+    at = uniform_share(call)
     is_uniform = _lengths_fill_the_table(call, index, V) if V.page_size else offsets_are_uniform(call, index)
-    if not is_uniform:
+    if ~is_uniform | (at.share == 0):
         at = _counted_share(call, index, V)
     return at
 
