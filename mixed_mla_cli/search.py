@@ -69,7 +69,9 @@ def search(
     samples: dict[Row, list[float]] = {row: [] for row in screened if row in fastest or row == current}
     for _ in range(stopwatch.repeats):
         for row, times in samples.items():
-            times.append(stopwatch.once(functools.partial(run_row, row)))
+            call = functools.partial(run_row, row)
+            call()  # on an H100, following a different kernel costs 2 us, which would count against this row
+            times.append(stopwatch.once(call))
     medians = {row: statistics.median(times) for row, times in samples.items()}
     best = min(medians, key=medians.__getitem__)
     if current in samples and not beats(samples[best], samples[current]):
