@@ -115,6 +115,6 @@ def test_the_rule_gives_valid_rows_for_any_shape(arch):
 def test_the_hopper_rule_lines_shares_up_with_sequences_unless_that_idles_the_gpu():
     programs = {
         shape: default_row("triton", "fp8", Shape(*shape), H100).programs
-        for shape in [(4, 1024), (32, 8192), (7, 3000), (100, 777), (133, 4096)]
+        for shape in [(4, 1024), (32, 8192), (7, 3000), (100, 777), (133, 4096), (300, 1000)]
     }
-    assert list(programs.values()) == [64, 128, 112, 100, 264]
+    assert list(programs.values()) == [64, 128, 112, 100, 132, 264]
