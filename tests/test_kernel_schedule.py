@@ -41,6 +41,21 @@ def test_every_cut_in_the_interpreter(merge, monkeypatch):
 
 
 @pytest.mark.interpreter
+def test_a_call_stopped_between_its_two_launches_harms_no_later_one(monkeypatch):
+    from mixed_mla.kernels import portable
+
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    row = TritonRow(programs=3, tile=16, merge="launch")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(portable, "merge_noted_cut", interrupt)
+        make_case([48], heads=2).run(row)
+    uncut = make_case([16, 16, 16], heads=2, seed=1)
+    assert_correct(uncut, *uncut.run(row))
+
+
+@pytest.mark.interpreter
 def test_more_sequences_than_one_step_of_the_scan_reads():
     case = make_case([40, *[0] * 600, 70, 33], [1, *[0] * 600, 1, 1], heads=1)
     assert_correct(case, *case.run(TritonRow(programs=3, tile=32)))

@@ -107,6 +107,10 @@ def test_opcheck(page_size, device):
         kv, scale = (x if kv_format == "bf16" else x.view(torch.uint8) for x in (case.kv, case.kv_scale))
         report = torch.library.opcheck(op, (case.q, kv, *case.index, scale), {"return_lse": return_lse})
         assert set(report.values()) == {"SUCCESS"}
+    case = make_case([48, 16], page_size=page_size, device=device, margin=0)
+    all_but_the_schema = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
+    report = torch.library.opcheck(op, (case.q, case.kv, *case.index, case.kv_scale), test_utils=all_but_the_schema)
+    assert set(report.values()) == {"SUCCESS"}
 
 
 @LAYOUTS

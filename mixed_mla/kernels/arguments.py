@@ -17,7 +17,7 @@ INFINITY = tl.constexpr(float("inf"))
 
 @dataclass(frozen=True)
 class Variant:
-    """Everything that needs its own compilation. Batch size, lengths, head count and program count do not."""
+    """Everything that needs its own compilation. Batch size, lengths and program count do not."""
 
     kernel: str  # "portable", "hopper", or "merge" for the second launch
     arch: str  # Machine.arch; "cpu" is the interpreter

@@ -54,7 +54,7 @@ def _attend_tiles(call: Call, job: Job, score_scale: gl.tensor, policy: gl.tenso
     scales = load_block_scales(call, job, job.begin, V) if HAS_BLOCKS else ()
     feed = Feed(call, job, policy, allocate_page_ids(V) if V.page_size else ring)
     page, second_page = first_pages(feed, 0, V), first_pages(feed, 1, V)
-    wild = page * 0 != 0
+    wild = page * 0 != 0  # for each token that this thread copies: has one been on a page out of range?
     for _ in range(1 + call.heads // 256):  # once; ptxas would move the wait for Q ahead of anything but a loop
         wild = fill_stage(feed, job.begin, page, 0, V)
     query, row_scale = share_query(q_latent, q_rope, gl.SliceLayout(0, MMA), V)

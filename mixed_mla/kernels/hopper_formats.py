@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from mixed_mla.kernels.addressing import locate_tokens, pages_of
 from mixed_mla.kernels.arguments import Call
 from mixed_mla.kernels.hopper_ring import TILE
+from mixed_mla.kernels.portable_formats import CONVERT_FP8_WORDS
 from mixed_mla.kernels.schedule import Job
 from mixed_mla.kernels.softmax import power_of_two
 
@@ -18,11 +19,7 @@ from mixed_mla.kernels.softmax import power_of_two
 _FP8_KEYS = gl.constexpr(
     "{ .reg .b16 x, y; mov.b32 {x, y}, $2; cvt.rn.f16x2.e4m3x2 $0, x; cvt.rn.f16x2.e4m3x2 $1, y; }"
 )
-# For values, a b are one token's and c d the next one's, and a plane is one column of both: (a c) and (b d).
-_FP8_VALUES = gl.constexpr(
-    "{ .reg .b16 x, y; .reg .b32 w; prmt.b32 w, $2, 0, 0x3120; mov.b32 {x, y}, w;"
-    " cvt.rn.f16x2.e4m3x2 $0, x; cvt.rn.f16x2.e4m3x2 $1, y; }"
-)
+# For values, a b are one token's and c d the next one's, and a plane is one column of both: CONVERT_FP8_WORDS.
 # One multiplication copies a nibble `seem` to bits 15-12 and 9-6. Masked to s000000eem000000, it is the bf16 of the
 # value times 2 ** -126, subnormals too, and the block's factor brings it back.
 _E2M1 = gl.constexpr(
@@ -115,7 +112,7 @@ def value_operands(
         return (words,)
     else:
         factors = _factors_for(words, table, FIRST_WORD, 0) if V.cache == "mxfp4" else words
-        return _widen(words, factors, _FP8_VALUES, V)
+        return _widen(words, factors, CONVERT_FP8_WORDS, V)
 
 
 @gluon.jit

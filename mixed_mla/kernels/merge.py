@@ -144,6 +144,18 @@ def _meet(counter: tl.tensor, cut: Cut, V: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _own_note(call: Call, V: tl.constexpr) -> tl.tensor:
+    """Where this program leaves a Cut for the second launch."""
+    return call.counters + _seat(tl.program_id(1), V) * SLATE + 1
+
+
+@triton.jit
+def strike_note(call: Call, V: tl.constexpr) -> None:
+    """Sets its rows to 0. The first launch does this, so that a call cut short between the two leaves no trace."""
+    tl.store(_own_note(call, V) + 1, 0)
+
+
+@triton.jit
 def _join(call: Call, cut: Cut, kv_scale: tl.tensor, box: tl.constexpr, V: tl.constexpr) -> None:
     """Follows the store of this program's part."""
     if V.merge != "launch":
@@ -153,22 +165,19 @@ def _join(call: Call, cut: Cut, kv_scale: tl.tensor, box: tl.constexpr, V: tl.co
             own = Cut(cut.out_row, cut.rows, cut.first_program, cut.parts, worker, workers)
             _merge_cut(call, own, kv_scale, box, V, 0, len(V.merge_sizes) - 1)
     elif cut.worker < cut.workers:
-        slate = call.counters + _seat(tl.program_id(1), V) * SLATE
         for field in tl.static_range(len(cut)):
-            tl.store(slate + 1 + field, cut[field])
+            tl.store(_own_note(call, V) + field, cut[field])
 
 
 @triton.jit
 def merge_noted_cut(call: Call, kv_scale: tl.tensor, box: tl.constexpr, V: tl.constexpr) -> None:
-    """The second launch: merges the slice that this program of the first noted down, and strikes the note out."""
-    note = call.counters + _seat(tl.program_id(1), V) * SLATE + 1
+    """The second launch: merges the slice that this program of the first noted down."""
+    note = _own_note(call, V)
     cut = Cut(
         tl.load(note), tl.load(note + 1), tl.load(note + 2), tl.load(note + 3), tl.load(note + 4), tl.load(note + 5)
     )
     if cut.rows > 0:
         _merge_cut(call, cut, kv_scale, box, V, 0, len(V.merge_sizes) - 1)
-        tl.debug_barrier()
-        tl.store(note + 1, 0)
 
 
 @triton.jit

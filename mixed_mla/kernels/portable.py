@@ -16,7 +16,7 @@ from mixed_mla.kernels.addressing import (
     visible_keys,
 )
 from mixed_mla.kernels.arguments import INFINITY, LATENT, ROPE, Call
-from mixed_mla.kernels.merge import Sums, finish_job, merge_noted_cut
+from mixed_mla.kernels.merge import Sums, finish_job, merge_noted_cut, strike_note
 from mixed_mla.kernels.portable_formats import (
     add_scores,
     add_values,
@@ -111,6 +111,8 @@ def portable_kernel(call: Call, V: tl.constexpr) -> None:
     if V.unless_uniform:
         if offsets_are_uniform(call, tl.arange(0, SCAN)):
             return
+    if V.merge == "launch":
+        strike_note(call, V)
     kv_scale = tensor_scale(call, V)
     at = take_share(call, tl.arange(0, SCAN), V)
     while at.unit < at.stop:

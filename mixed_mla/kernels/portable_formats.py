@@ -15,7 +15,7 @@ from mixed_mla.kernels.softmax import power_of_two
 _SCALED_COLUMNS = tl.constexpr(32)  # share an MXFP4 scale
 
 # Takes two words in a register, and turns bytes (a b) (c d) into the fp16 pairs (a c) and (b d).
-_CONVERT_FP8_WORDS = tl.constexpr(
+CONVERT_FP8_WORDS = tl.constexpr(
     "{ .reg .b16 x, y; .reg .b32 w; prmt.b32 w, $2, 0, 0x3120; mov.b32 {x, y}, w;"
     " cvt.rn.f16x2.e4m3x2 $0, x; cvt.rn.f16x2.e4m3x2 $1, y; }"
 )
@@ -102,7 +102,7 @@ def _fp8_planes(stored: tl.tensor, ARE_KEYS: tl.constexpr, V: tl.constexpr) -> t
     if _loads_bytes(V):
         return (stored.to(tl.float8e4b8 if V.cache == "e4m3fnuz" else tl.float8e4nv, bitcast=True).to(V.operand_type),)
     elif V.has_fp8:
-        return tl.inline_asm_elementwise(_CONVERT_FP8_WORDS, "=r,=r,r", [stored], (tl.float16, tl.float16), True, 2)
+        return tl.inline_asm_elementwise(CONVERT_FP8_WORDS, "=r,=r,r", [stored], (tl.float16, tl.float16), True, 2)
     else:  # Every value is a key too, and a NaN score spoils its whole row.
         return _shifted_fp8_plane(stored, 0, ARE_KEYS, V), _shifted_fp8_plane(stored, 1, ARE_KEYS, V)
 
@@ -241,10 +241,15 @@ def add_values(sums: tl.tuple, weights: tl.tensor, columns: Columns, V: tl.const
 
 
 @triton.jit
+def round_for_fp8(values: tl.tensor) -> tl.tensor:
+    """To three mantissa bits, since the interpreter drops the carry when it casts float32 to FP8."""
+    return ((values.to(tl.int32, bitcast=True) + 0x80000) & -0x100000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def as_operand(values: tl.tensor, V: tl.constexpr) -> tl.tensor:
     if V.math == "fp8" and V.arch == "cpu":
-        # The interpreter drops the carry when it rounds to FP8, so round to three mantissa bits first.
-        values = ((values.to(tl.int32, bitcast=True) + 0x80000) & -0x100000).to(tl.float32, bitcast=True)
+        values = round_for_fp8(values)
     return values.to(V.operand_type)
 
 

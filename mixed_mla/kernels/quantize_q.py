@@ -4,6 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from mixed_mla.kernels.portable_formats import round_for_fp8
+
 _Q_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _Q_BLOCK = 8192  # elements a step
 _Q_ONE_LAUNCH = 8 * _Q_BLOCK  # up to this size (a batch of 7), each program finds the peak of all Q by itself
@@ -43,8 +45,8 @@ def q_to_fp8_kernel(
     offs = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     q = tl.load(q_ptr + offs, mask=offs < count, other=0.0).to(tl.float32)
     scaled = tl.where(tl.abs(q) < float("inf"), q * (1.0 / scale), float("nan"))  # the cast would saturate infinity
-    if _Q_INTERPRETED:  # the interpreter's cast drops the carry, so round to three mantissa bits first
-        scaled = ((scaled.to(tl.int32, bitcast=True) + (1 << 19)) >> 20 << 20).to(tl.float32, bitcast=True)
+    if _Q_INTERPRETED:
+        scaled = round_for_fp8(scaled)
     tl.store(values_ptr + offs, scaled.to(values_ptr.dtype.element_ty), mask=offs < count)
 
 
