@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
+backend = pytest.importorskip("mixed_mla.backends.triton_backend")
 
 VARIANTS = [
     {"cache": "e4m3fn"},
@@ -43,12 +44,12 @@ def check_compiled(settings):
     assert copies and all(int(register) % 2 == 0 for register in copies), "an odd descriptor is an illegal instruction"
 
 
-@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="the Hopper loop is for Triton 3.6")
+@pytest.mark.skipif(not backend.HAS_HOPPER_GLUON, reason="the Hopper loop is for Triton 3.6 and 3.7")
 @pytest.mark.parametrize("settings", VARIANTS, ids=lambda settings: settings["cache"])
 def test_the_ring_is_where_the_copies_put_it_and_they_are_encoded_legally(settings):
     """In a process of its own, since one that interprets kernels cannot compile them."""
     here = Path(__file__).parent
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, (here, here.parent)))}
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join([str(here), *sys.path])}
     program = f"from test_kernel_hopper import check_compiled; check_compiled({settings})"
     result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-2000:]

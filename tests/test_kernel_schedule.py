@@ -16,8 +16,8 @@ from mixed_mla.scratch import Scratch
 H100 = KNOWN_MACHINES["sm90"]
 IS_SM90 = torch.cuda.is_available() and machine_of(torch.device("cuda", 0)).arch == "sm90"
 on_hopper = pytest.mark.skipif(
-    not IS_SM90 or not pytest.importorskip("triton").__version__.startswith("3.6."),
-    reason="needs an sm90 GPU and Triton 3.6",
+    not IS_SM90 or not pytest.importorskip("mixed_mla.backends.triton_backend").HAS_HOPPER_GLUON,
+    reason="needs an sm90 GPU and Triton 3.6 or 3.7",
 )
 
 
@@ -67,6 +67,16 @@ def test_offsets_that_only_start_like_a_uniform_batch():
     for index in (([0, 1, 2], [0, 32, 50]), ([0, 1, 1], [0, 32, 64]), ([0, 1, 2], [0, 32, 65])):
         changed = case.with_index(*index)
         assert_correct(changed, *changed.run(TritonRow(programs=4, tile=16)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("merge", ["last", "launch", "wait"])
+def test_every_merge_of_the_portable_loop_on_a_gpu(merge):
+    if merge == "wait" and torch.version.hip:
+        pytest.skip("waiting is for NVIDIA GPUs")
+    for case in (uniform_case(7, 3000, device="cuda"), make_case([9000, 1, 700], device="cuda")):
+        for programs in (1, 2, 13, 131, 4096):
+            assert_correct(case, *case.run(TritonRow(programs=programs, tile=32, merge=merge)))
 
 
 @on_hopper

@@ -22,7 +22,7 @@ _FLOAT_NAMES = {
     torch.float8_e4m3fn: "e4m3fn",
     torch.float8_e4m3fnuz: "e4m3fnuz",
 }
-_HAS_HOPPER_GLUON = triton.__version__.startswith("3.6.")
+HAS_HOPPER_GLUON = triton.__version__.startswith(("3.6.", "3.7."))  # Gluon changes between releases
 _TWO_LAUNCHES = threading.Lock()  # another thread's launch between them would overwrite the scratch
 
 
@@ -39,8 +39,8 @@ def triton_objection(problem: Problem, row: TritonRow | HopperRow) -> str | None
     if isinstance(row, HopperRow):
         if machine.arch != "sm90":
             return f"a HopperRow needs an sm90 GPU, got {machine.arch}"
-        if not _HAS_HOPPER_GLUON:
-            return f"a HopperRow needs Triton 3.6, got {triton.__version__}"
+        if not HAS_HOPPER_GLUON:
+            return f"a HopperRow needs Triton 3.6 or 3.7, got {triton.__version__}"
         return "a HopperRow reads FP8 as e4m3fn, got e4m3fnuz" if is_fnuz else None
     if machine.arch == "cpu" and not triton.knobs.runtime.interpret:
         return "Triton needs a GPU, or TRITON_INTERPRET=1 for CPU tensors"

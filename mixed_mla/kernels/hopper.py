@@ -47,7 +47,7 @@ def _attend_tiles(call: Call, job: Job, score_scale: gl.tensor, policy: gl.tenso
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
     HAS_BLOCKS: gl.constexpr = V.cache == "mxfp4"
     ring = allocate_ring(V)
-    gl.thread_barrier()  # the copies below overwrite what earlier reductions kept in shared memory
+    tl.debug_barrier()  # the copies below overwrite what earlier reductions kept in shared memory
 
     # Q and the first tile are asked for together. The other stages follow Q's stores, which would queue behind them.
     q_latent, q_rope = load_query(call, job, V)
@@ -78,7 +78,7 @@ def _attend_tiles(call: Call, job: Job, score_scale: gl.tensor, policy: gl.tenso
         hopper.async_copy.wait_group(STAGES - 1)
         if V.columns_per_word == 1:
             hopper.fence_async_shared()
-        gl.thread_barrier()
+        tl.debug_barrier()
 
         tile = Tile(ring, stage, factors)
         scoring = start_scoring(tile, query, MMA, V)
@@ -98,11 +98,11 @@ def _attend_tiles(call: Call, job: Job, score_scale: gl.tensor, policy: gl.tenso
         sums += weights
         shared_weights.store((weights * (token_scale if HAS_BLOCKS else V.weight_gain)).to(V.operand_type))
         hopper.fence_async_shared()
-        gl.thread_barrier()
+        tl.debug_barrier()
         values = weigh_values(tile, first_words, shared_weights, values, MMA, V)
 
         page = next_pages(feed, stage, V)
-        gl.thread_barrier()
+        tl.debug_barrier()
         wild |= fill_stage(feed, first + STAGES * TILE, page, stage, V)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
     ring._keep_alive()

@@ -99,7 +99,7 @@ def _search(call: Call, unit: tl.tensor, index: tl.tensor, V: tl.constexpr) -> t
     passed, passed_units, claimed = index * 0, index * 0, index * 0
     first, first_unit = -1, 0
     while (first <= call.batch) & (first_unit <= unit):
-        span = _span_of(call, first + index, V)
+        span = _span_of(call, index + first, V)
         units = _units_of(call, span, V)
         is_passed = first_unit + tl.cumsum(units, 0) <= unit
         passed += is_passed.to(tl.int32)
