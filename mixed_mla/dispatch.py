@@ -38,6 +38,7 @@ def resolve_row(problem: Problem, backend: str, listed: Row | None = None, *, fo
         row = listed or _rule_row(candidate, problem.kv_format, problem.shape, machine)
         objection = row_objection(problem, row)
         if objection and isinstance(row, HopperRow):
+            _log_giving_way("the portable loop", (f"the Hopper loop ({objection})",))
             row = _portable_rule_row(problem.kv_format, problem.shape, machine)
             objection = row_objection(problem, row)
         if not objection:

@@ -16,10 +16,10 @@ from mixed_mla.kernels.schedule import Job
 from mixed_mla.kernels.softmax import power_of_two
 
 # A register holds bytes a b c d. For keys, any order of columns will do if Q has it too: (a b) and (c d).
+# For values, a b are one token's and c d the next one's, so CONVERT_FP8_WORDS pairs them by column instead.
 _FP8_KEYS = gl.constexpr(
     "{ .reg .b16 x, y; mov.b32 {x, y}, $2; cvt.rn.f16x2.e4m3x2 $0, x; cvt.rn.f16x2.e4m3x2 $1, y; }"
 )
-# For values, a b are one token's and c d the next one's, and a plane is one column of both: CONVERT_FP8_WORDS.
 # One multiplication copies a nibble `seem` to bits 15-12 and 9-6. Masked to s000000eem000000, it is the bf16 of the
 # value times 2 ** -126, subnormals too, and the block's factor brings it back.
 _E2M1 = gl.constexpr(
