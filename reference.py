@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from mixed_mla.formats import dequantize, quantize_fp8, quantize_mxfp4
+from mixed_mla.formats.codecs import dequantize, quantize_fp8, quantize_mxfp4
 from mixed_mla.problem import KEY_WIDTH, ROPE_WIDTH, VALUE_WIDTH
 from task import input_t, output_t
 from utils import describe_mismatch, get_device, make_match_reference, relative_error

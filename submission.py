@@ -13,13 +13,13 @@ from typing import Any
 import torch
 
 from configs import TABLES
-from mixed_mla.checks import competition_problem, competition_shape, config_values
-from mixed_mla.dispatch import preferred_backend, require_row, resolve_row, run_problem
-from mixed_mla.machine import machine_of
+from mixed_mla.api.checks import competition_problem, competition_shape, config_values
+from mixed_mla.device import machine_of
 from mixed_mla.problem import Problem
 from mixed_mla.rows import BACKENDS, KV_FORMATS, Row, check_row, table_name_for
-from mixed_mla.scratch import Scratch
-from mixed_mla.warm import run_call
+from mixed_mla.runtime.dispatch import preferred_backend, require_row, resolve_row, run_problem
+from mixed_mla.runtime.launch_cache import run_call
+from mixed_mla.runtime.workspace import Scratch
 
 # Set these to force one backend or cache format on every shape. Table rows that agree with them still count.
 BACKEND: str | None = None

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import ClassVar, get_args
 
-from mixed_mla.machine import Machine
+from mixed_mla.device import Machine
 
 KV_FORMATS = ("bf16", "fp8", "mxfp4")
 BACKENDS = ("aiter", "triton", "torch")  # in the order in which they give way

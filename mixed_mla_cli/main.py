@@ -1,4 +1,4 @@
-"""The entry point. Each command is a module NAME_command with `add_arguments(parser)` and `run(args) -> int`."""
+"""The entry point. Each command is a module in `commands` with `add_arguments(parser)` and `run(args) -> int`."""
 
 import argparse
 import importlib
@@ -24,7 +24,7 @@ def _run(argv: Sequence[str]) -> int:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if name in argv[:1]:  # only the chosen one is imported, since some need Triton
-            module = importlib.import_module(f"mixed_mla_cli.{name}_command")
+            module = importlib.import_module(f"mixed_mla_cli.commands.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     args = parser.parse_args(argv)

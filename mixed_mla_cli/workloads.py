@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from mixed_mla.checks import MOST_HEADS, MOST_ROWS
+from mixed_mla.api.checks import MOST_HEADS, MOST_ROWS
 from mixed_mla.problem import KEY_WIDTH, Shape
 from mixed_mla_cli.errors import CommandError
 from mixed_mla_cli.options import BYTES_PER_TOKEN, list_of, whole_number

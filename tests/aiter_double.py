@@ -90,7 +90,7 @@ def uninstall():
 
 def pretend_mi355x(module=None):
     """Make CPU tensors look as if on an MI355X to a loaded bundle, or to the library. Returns how to undo that."""
-    module = module or importlib.import_module("mixed_mla.machine")
+    module = module or importlib.import_module("mixed_mla.device")
     real = module.CPU
 
     def become(machine):

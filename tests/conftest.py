@@ -29,7 +29,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def no_warm_calls():
     """A launch remembered from one test would bypass what the next one patches."""
-    from mixed_mla.warm import warm_calls
+    from mixed_mla.runtime.launch_cache import warm_calls
 
     warm_calls.clear()
 

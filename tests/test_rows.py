@@ -7,8 +7,8 @@ import pytest
 
 import configs
 from mixed_mla import AiterPersistentRow, AiterSplitRow, HopperRow, TorchRow, TritonRow
-from mixed_mla.aiter_rule import candidate_aiter_rows, default_aiter_row
-from mixed_mla.machine import KNOWN_MACHINES, Machine
+from mixed_mla.device import KNOWN_MACHINES, Machine
+from mixed_mla.heuristics.aiter import candidate_aiter_rows, default_aiter_row
 from mixed_mla.problem import Shape
 from mixed_mla.rows import check_row, check_tables, table_name_for
 

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mixed_mla.formats import native_fp8_dtype
-from mixed_mla.machine import Machine
+from mixed_mla.device import Machine
+from mixed_mla.formats.codecs import native_fp8_dtype
 from mixed_mla.problem import KEY_WIDTH, VALUE_WIDTH, Problem, Shape
 from mixed_mla.rows import AiterPersistentRow, AiterRow, AiterSplitRow
-from mixed_mla.scratch import Scratch
+from mixed_mla.runtime.workspace import Scratch
 
 _AITER_HEADS = 16
 _AITER_TILE = 128  # tokens; a non-persistent split must get at least one tile

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from mixed_mla.formats import MX_SCALES, widen_slots
+from mixed_mla.formats.codecs import MX_SCALES, widen_slots
 from mixed_mla.problem import KEY_WIDTH, VALUE_WIDTH, Problem
 
 # These bound the working memory, apart from a few integers for each query and each entry of the block table.

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from mixed_mla.kernels.arguments import Call, Variant
+from mixed_mla.device import Machine, machine_of
+from mixed_mla.kernels.common.params import Call, Variant
 from mixed_mla.kernels.compiling import compile_variant, kernel_of
 from mixed_mla.kernels.planning import plan_grid, plan_uniform_cut, plan_variants
-from mixed_mla.machine import Machine, machine_of
 from mixed_mla.problem import Problem, Shape
 from mixed_mla.rows import HopperRow, TritonRow
-from mixed_mla.scratch import Scratch
+from mixed_mla.runtime.workspace import Scratch
 
 _FLOAT_NAMES = {
     torch.bfloat16: "bf16",

@@ -4,13 +4,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from mixed_mla.kernels.arguments import Call, Variant
-from mixed_mla.kernels.portable import merge_kernel, portable_kernel
+from mixed_mla.kernels.common.params import Call, Variant
+from mixed_mla.kernels.portable.loop import merge_kernel, portable_kernel
 
 
 def kernel_of(variant: Variant) -> triton.JITFunction:
     if variant.kernel == "hopper":
-        from mixed_mla.kernels.hopper import hopper_kernel  # Gluon's interface changes between Triton releases
+        from mixed_mla.kernels.sm90.loop import hopper_kernel  # Gluon's interface changes between Triton releases
 
         return hopper_kernel
     return merge_kernel if variant.kernel == "merge" else portable_kernel

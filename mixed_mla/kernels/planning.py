@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from mixed_mla.kernels.arguments import Variant
-from mixed_mla.machine import Machine
+from mixed_mla.device import Machine
+from mixed_mla.kernels.common.params import Variant
 from mixed_mla.problem import KEY_WIDTH, Shape
 from mixed_mla.rows import HopperRow, TritonRow
-from mixed_mla.scratch import scratch_rows
+from mixed_mla.runtime.workspace import scratch_rows
 
 _HOPPER_SHARED_BYTES = 228 * 1024  # an SM's, of which each program also takes 1 KiB for the driver
 

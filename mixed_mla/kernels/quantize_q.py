@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from mixed_mla.kernels.portable_formats import round_for_fp8
+from mixed_mla.kernels.portable.dequantize import round_for_fp8
 
 _Q_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _Q_BLOCK = 8192  # elements a step

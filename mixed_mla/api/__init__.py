@@ -1,0 +1,1 @@
+"""The public calls, their torch operators and their argument checks."""

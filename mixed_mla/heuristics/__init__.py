@@ -1,0 +1,1 @@
+"""Rows for shapes that no table lists: one module a target."""

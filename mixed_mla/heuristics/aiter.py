@@ -1,0 +1,33 @@
+"""aiter's rows for shapes in no table. They extend the MI355X table and, like it, are not yet measured."""
+
+from mixed_mla.device import Machine
+from mixed_mla.problem import Shape
+from mixed_mla.rows import AiterPersistentRow, AiterSplitRow, Row
+
+
+def default_aiter_row(kv_format: str, shape: Shape, machine: Machine) -> Row:
+    """The row for one shape. For MXFP4, which aiter cannot read, it is a row that `check_row` refuses."""
+    if shape.batch * 32 <= machine.processors:
+        return AiterSplitRow(kv_format=kv_format, splits=16)
+    # Quantising Q costs launches, which only long sequences repay.
+    q_format = "fp8" if kv_format == "fp8" and shape.kv_len > 2048 else "bf16"
+    return AiterPersistentRow(kv_format=kv_format, q_format=q_format)
+
+
+def candidate_aiter_rows(kv_format: str, shape: Shape, machine: Machine) -> list[Row]:
+    """The valid rows worth timing, with the default first."""
+    # A limit on splits does something only while it leaves CUs idle.
+    limits = [None, *(splits for splits in (1, 4, 16) if splits * shape.batch < machine.processors)]
+    rows = [default_aiter_row(kv_format, shape, machine)]
+    rows += [
+        AiterPersistentRow(kv_format=kv_format, q_format=q_format, splits=splits, fast_mode=fast_mode)
+        for q_format in ("bf16", "fp8")
+        for fast_mode in (True, False)
+        for splits in limits
+    ]
+    rows += [
+        AiterSplitRow(kv_format=kv_format, splits=splits)
+        for splits in (2, 4, 8, 16, 32, 64)
+        if splits * 128 <= shape.kv_len and splits * shape.batch <= 4 * machine.processors
+    ]
+    return [row for row in dict.fromkeys(rows) if not row.fault]

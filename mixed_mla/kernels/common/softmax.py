@@ -1,0 +1,36 @@
+"""The online softmax, in base 2, and the scalings that keep 16-bit operands in range."""
+
+import triton
+import triton.language as tl
+
+from mixed_mla.kernels.common.params import INFINITY
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LOWEST = tl.constexpr(-3.4e38)  # the top of a row that has seen no key; -inf would lead to inf - inf
+
+
+@triton.jit
+def power_of_two(exponent: tl.tensor) -> tl.tensor:
+    """2 ** (exponent - 127) for a biased exponent, exactly; 0 gives zero and 255 infinity."""
+    return (exponent << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def fitting_scales(largest: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
+    """A power of two that brings `largest` just under 2 ** BITS, and its inverse. Neither rounds anything."""
+    exponent = (largest.to(tl.int32, bitcast=True) >> 23) & 0xFF
+    shrink = tl.maximum(exponent + (1 - BITS), 1)
+    return power_of_two(254 - shrink), power_of_two(shrink)
+
+
+@triton.jit
+def hide_unseen(scores: tl.tensor, token: tl.tensor, visible: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """Masks a tile whose tokens run along AXIS: each row sees the tokens before its entry in `visible`."""
+    return tl.where(tl.expand_dims(token, 1 - AXIS) < tl.expand_dims(visible, AXIS), scores, -INFINITY)
+
+
+@triton.jit
+def raise_top(scores: tl.tensor, top: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
+    """Each row's largest score so far, and the factor for what was summed under the old one."""
+    new_top = tl.maximum(tl.maximum(top, LOWEST), tl.max(scores, AXIS))
+    return new_top, tl.expand_dims(tl.exp2(top - new_top), AXIS)

@@ -1,0 +1,1 @@
+"""The main loop for every GPU and Triton's interpreter."""

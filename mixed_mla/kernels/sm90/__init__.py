@@ -1,0 +1,1 @@
+"""The main loop for the H100 and H200."""

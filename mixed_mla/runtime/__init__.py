@@ -1,0 +1,1 @@
+"""Choosing the row that runs a call, and repeating the call cheaply."""

@@ -1,0 +1,138 @@
+"""Search for the fastest accurate row of each shape on this machine."""
+
+import argparse
+import functools
+import os
+import time
+
+import torch
+
+from mixed_mla.api.checks import competition_problem, competition_shape
+from mixed_mla.device import Machine, machine_of
+from mixed_mla.heuristics.defaults import candidate_rows
+from mixed_mla.rows import BACKENDS, HopperRow, Row, TritonRow, table_name_for
+from mixed_mla.runtime.dispatch import row_objection
+from mixed_mla_cli import options
+from mixed_mla_cli.bench.timing import Stopwatch
+from mixed_mla_cli.errors import CommandError
+from mixed_mla_cli.options import whole_number
+from mixed_mla_cli.project import PRIVATE_COPY, Input, Project, Submission, load_project
+from mixed_mla_cli.tuning.search import Outcome, search
+from mixed_mla_cli.tuning.table_edit import format_row, write_rows
+from mixed_mla_cli.workloads import RANKED_SHAPES, Workload, add_workload_options, chosen_workloads
+
+_ERROR_BOUNDS = {"0.5": 0.005, "5": 0.05}  # of 16-bit rows, and of those that round Q or the weights to FP8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_project_options(parser)
+    add_workload_options(parser, table_keys_only=True)
+    add = parser.add_argument
+    add("--budget", type=whole_number(1, 86400), default=300, metavar="SECONDS", help="for all shapes (default: 300)")
+    add("--jobs", type=whole_number(1, 256), help="compiling processes (default: one a core, up to 16)")
+    add("--repeats", type=whole_number(5, 10000), default=30, help="timed calls of each finalist (default: 30)")
+    add("--max-error", choices=_ERROR_BOUNDS, help="in percent; 5 admits FP8 Q (default: 5 on AMD, otherwise 0.5)")
+    add("--write", action="store_true", help="put the rows in configs.py")
+    add("--verbose", action="store_true", help="list each finalist's time")
+
+
+def _plan(project: Project, args: argparse.Namespace, workload: Workload, machine: Machine, bound: float) -> list[Row]:
+    """The row that runs now, and then the others worth trying: all on one cache, and able to run here."""
+    data = workload.generate(project, args.seed)
+    try:
+        current = project.submission.choose_row(data)
+    except ValueError as error:
+        raise CommandError(str(error)) from error
+    problem = competition_problem(data, competition_shape(data), current.kv_format)
+    # On a GPU, torch is never the fastest.
+    backends = [args.backend] if args.backend else [current.backend] if machine.arch == "cpu" else BACKENDS[:2]
+    rows = [row for name in backends for row in candidate_rows(name, current.kv_format, workload.shape, machine)]
+    return [
+        current,
+        *(row for row in rows if row.error_bound <= bound and not (row.fault or row_objection(problem, row))),
+    ]
+
+
+def _keep_compiled(plans: dict[Workload, list[Row]], machine: Machine, jobs: int, deadline: float) -> None:
+    """Compile the Triton rows' kernels, and drop the candidates whose kernels are not ready."""
+    from mixed_mla.backends.triton_backend import variants_for
+    from mixed_mla.kernels.common.params import Variant
+    from mixed_mla_cli.compiler.precompile import precompile
+
+    def needs(row: Row, workload: Workload) -> tuple[Variant, ...]:
+        return variants_for(row, workload.shape, machine) if isinstance(row, TritonRow | HopperRow) else ()
+
+    # By rank, so that every shape has its likeliest rows if time runs out.
+    ranked = [(rank, needs(row, workload)) for workload, rows in plans.items() for rank, row in enumerate(rows)]
+    variants = list(dict.fromkeys(variant for _, some in sorted(ranked, key=lambda pair: pair[0]) for variant in some))
+    print(f"# Compiling {len(variants)} kernel variants.", flush=True)
+    built = precompile(variants, jobs, deadline) if variants else set()
+    for workload, rows in plans.items():
+        rows[1:] = [row for row in rows[1:] if built.issuperset(needs(row, workload))]
+
+
+def _search_shape(
+    project: Project, data: Input, rows: list[Row], bound: float, stopwatch: Stopwatch, deadline: float
+) -> Outcome:
+    answer = project.reference.exact_attention(data, rows[0].kv_format)
+
+    def find_fault(row: Row, output: torch.Tensor) -> str | None:
+        error, limit = project.utils.relative_error(output, answer), min(row.error_bound, bound)
+        return None if error <= limit else f"an error of {error:.2%}, over {limit:.1%}"
+
+    return search(
+        rows[0], rows[1:], functools.partial(project.submission.run_row, data), find_fault, stopwatch, deadline
+    )
+
+
+def _print_outcome(workload: Workload, rows: list[Row], outcome: Outcome, verbose: bool) -> None:
+    for row, reason in outcome.dropped.items():
+        print(f"    # dropped {format_row(row)}: {reason}")
+    for row in sorted(outcome.times, key=outcome.times.__getitem__) if verbose else ():
+        print(f"    # {outcome.times[row]:.1f} us: {format_row(row)}")
+    was = outcome.times.get(rows[0])
+    change = "kept" if outcome.best == rows[0] else f"was {was:.1f}" if was else "replaces a dropped row"
+    note = f"{outcome.times[outcome.best]:.1f} us, {change}; tried {outcome.tried} of {len(set(rows))}"
+    print(f"    {workload.shape[:2]}: {format_row(outcome.best)},  # {note}", flush=True)
+
+
+def run(args: argparse.Namespace) -> int:
+    deadline = time.monotonic() + args.budget
+    project = load_project(args.dir)
+    if args.write and project.folder == PRIVATE_COPY:
+        raise CommandError(
+            "--write: the installed copy of configs.py is not for editing; run in a checkout, or give --dir"
+        )
+    submission = Submission(project, None)
+    submission.force(args.backend, args.kv_format)
+    device = project.utils.get_device()
+    machine = machine_of(device)
+    workloads = chosen_workloads(args, device, RANKED_SHAPES)
+    if ragged := [workload.name for workload in workloads if workload.is_ragged]:
+        raise CommandError(f"--shapes: expected BATCHxLENGTH, as the table's keys are, got {ragged[0]}")
+    gpu = table_name_for(machine, tuple(project.configs.TABLES)) or machine.name
+    bound = _ERROR_BOUNDS[args.max_error or ("5" if machine.is_amd else "0.5")]
+    print(f"# {submission.origin}", flush=True)
+
+    plans = {workload: _plan(project, args, workload, machine, bound) for workload in workloads}
+    if device.type == "cuda" and args.backend != "torch":
+        jobs = args.jobs or min(len(os.sched_getaffinity(0)), 16)
+        _keep_compiled(plans, machine, jobs, deadline - args.budget / 3)
+
+    stopwatch = Stopwatch(device, project.utils.clear_l2_cache_large, args.repeats)
+    chosen = {}
+    print(f'"{gpu}": {{')
+    for done, (workload, rows) in enumerate(plans.items()):
+        share = (deadline - time.monotonic()) / (len(plans) - done)
+        data = workload.generate(project, args.seed)
+        outcome = _search_shape(project, data, rows, bound, stopwatch, time.monotonic() + share)
+        _print_outcome(workload, rows, outcome, args.verbose)
+        chosen[workload.shape[:2]] = outcome.best
+    print("},")
+    if args.write:
+        listed = project.configs.TABLES.get(gpu, {})
+        changed = {key: row for key, row in chosen.items() if row != listed.get(key)}
+        if changed:
+            write_rows(project.table_path, gpu, changed)
+        print(f"# Rows changed in {project.table_path}: {len(changed)}.")
+    return 0

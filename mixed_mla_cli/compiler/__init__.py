@@ -1,0 +1,1 @@
+"""Compiling with no GPU, and reading the machine code."""

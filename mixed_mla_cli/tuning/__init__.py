@@ -1,0 +1,1 @@
+"""Searching for rows, and writing them into the table."""

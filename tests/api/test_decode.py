@@ -1,0 +1,165 @@
+"""The features of `decode` and `decode_paged`, their torch operators, and their documented examples."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from cases import assert_correct, make_case, same_bits
+
+import mixed_mla
+from mixed_mla import TorchRow, TritonRow
+from mixed_mla.backends import torch_backend
+from mixed_mla.runtime import stream_workspace as stream_scratch
+
+LAYOUTS = pytest.mark.parametrize("page_size", [None, 16], ids=["ragged", "paged"])
+FEATURES = {
+    "one-token-pages": {"page_size": 1},
+    "odd-pages": {"page_size": 5},
+    "64-token-pages": {"page_size": 64},
+    "huge-pages": {"page_size": 1000},
+    "one-head": {"heads": 1, "q_lens": 8},
+    "two-queries": {"q_lens": 2},
+    "most-rows": {"heads": 128, "q_lens": 8},
+    "fp16": {"kv_format": "bf16", "kv_dtype": torch.float16, "q_dtype": torch.float16},
+    "fp16-q-bf16-cache": {"kv_format": "bf16", "q_dtype": torch.float16},
+    "fp16-q-fp8-cache": {"q_dtype": torch.float16},
+    "fnuz": {"kv_dtype": torch.float8_e4m3fnuz},
+}
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("feature", FEATURES)
+def test_feature_with_the_default_row(feature, where):
+    case = make_case([1500, 0, 3, 130], device=where, **FEATURES[feature])
+    assert_correct(case, *case.run())
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("feature", FEATURES)
+def test_feature_in_the_interpreter(feature):
+    case = make_case([40, 3], **({"heads": 37, "q_lens": 2} if feature == "most-rows" else FEATURES[feature]))
+    assert_correct(case, *case.run(TritonRow(kv_format=case.kv_format, programs=2, tile=32)))
+
+
+@pytest.mark.gpu
+@LAYOUTS
+def test_the_torch_backend_on_a_gpu(page_size):
+    for kv_format in ("bf16", "fp8", "mxfp4"):
+        case = make_case([9000, 0, 3], 2, 3, kv_format, page_size, "cuda")
+        assert_correct(case, *case.run(TorchRow(kv_format=kv_format)))
+
+
+def test_the_torch_backend_batches_short_sequences_and_cuts_long_ones(monkeypatch):
+    gathers, gather = [], torch_backend._gather_keys
+    monkeypatch.setattr(torch_backend, "_gather_keys", lambda *args: gathers.append(args[2].numel()) or gather(*args))
+    case = make_case([20_000] + [10] * 100)
+    assert_correct(case, *case.run())
+    assert len(gathers) == 4 and max(gathers) <= 8192
+
+
+def memcheck(page_size):
+    """Run with PYTORCH_NO_CUDA_MEMORY_CACHING=1, so that the sanitizer knows where each tensor ends."""
+    case = make_case([0, 700, 1, 65, 33], 1, 16, "fp8", page_size, "cuda", margin=0)
+    first, second = (tensor.clone() for tensor in case.index)
+    if page_size:
+        first[1, 3], first[3, 0], second[4] = len(case.kv), -1, 10_000
+    else:
+        first[-1], second[0], second[-1] = 99, -5, len(case.kv) + 1
+    for row in (None, TritonRow(programs=61, tile=32)):
+        for each in (case, case.with_index(first, second)):
+            assert_correct(each, *each.run(row))
+
+
+@pytest.mark.gpu
+def test_memcheck_ragged():
+    memcheck(None)
+
+
+@pytest.mark.gpu
+def test_memcheck_paged():
+    memcheck(16)
+
+
+@LAYOUTS
+def test_out_is_returned_and_the_scale_has_a_default(page_size, device):
+    case = make_case([40, 7], page_size=page_size, device=device)
+    room = case.q.new_full((4, *case.q.shape[1:-1], 512), 7)
+    out = room[1:3]
+    assert case.call(out=out, sm_scale=None) is out
+    assert_correct(case, out)
+    assert (room[::3] == 7).all()
+
+
+def test_mxfp4_as_plain_bytes_with_unpadded_scales(device):
+    case = make_case([40, 7], kv_format="mxfp4", device=device)
+    scales = case.kv_scale.view(torch.uint8)[: len(case.kv), :18].contiguous()
+    case = replace(case, kv=case.kv.view(torch.uint8), kv_scale=scales)
+    assert_correct(case, *case.run())
+
+
+@LAYOUTS
+def test_opcheck(page_size, device):
+    op = torch.ops.mixed_mla.decode_paged if page_size else torch.ops.mixed_mla.decode
+    # opcheck compares inputs by arithmetic that torch has for neither FP8 nor FP4, and trips on NaN.
+    for kv_format, return_lse in (("bf16", False), ("mxfp4", True)):
+        case = make_case([48, 16], kv_format=kv_format, page_size=page_size, device=device, margin=0)
+        kv, scale = (x if kv_format == "bf16" else x.view(torch.uint8) for x in (case.kv, case.kv_scale))
+        report = torch.library.opcheck(op, (case.q, kv, *case.index, scale), {"return_lse": return_lse})
+        assert set(report.values()) == {"SUCCESS"}
+    case = make_case([48, 16], page_size=page_size, device=device, margin=0)
+    all_but_the_schema = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
+    report = torch.library.opcheck(op, (case.q, case.kv, *case.index, case.kv_scale), test_utils=all_but_the_schema)
+    assert set(report.values()) == {"SUCCESS"}
+
+
+@LAYOUTS
+def test_torch_compile_makes_one_graph_with_the_eager_result(page_size, device):
+    torch.compiler.reset()
+    decode = mixed_mla.decode_paged if page_size else mixed_mla.decode
+    compiled = torch.compile(decode, fullgraph=True, backend="aot_eager")
+    for kv_lens, kv_format in (([40, 7], "fp8"), ([9, 0, 70], "fp8"), ([33], "mxfp4"), ([33], "bf16")):
+        case = make_case(kv_lens, kv_format=kv_format, page_size=page_size, device=device)
+        out = case.q.new_empty((*case.q.shape[:-1], 512))
+        _, lse = compiled(case.q, case.kv, *case.index, kv_scale=case.kv_scale, sm_scale=0.05, return_lse=True, out=out)
+        assert all(map(same_bits, (out, lse), replace(case, sm_scale=0.05).run()))
+
+
+def test_torch_compile_honours_each_row():
+    torch.compiler.reset()
+    case = make_case([40, 7])
+    compiled = torch.compile(mixed_mla.decode, fullgraph=True, backend="aot_eager")
+    assert_correct(case, compiled(case.q, case.kv, *case.index, kv_scale=case.kv_scale, row=TorchRow()))
+    for programs in (0, -1, -2):
+        with pytest.raises(ValueError, match=f"programs must be .* got {programs}"):
+            compiled(case.q, case.kv, *case.index, kv_scale=case.kv_scale, row=TritonRow(programs=programs))
+
+
+@LAYOUTS
+def test_inductor_compiles_the_call(page_size, device):
+    torch.compiler.reset()
+    decode = torch.compile(mixed_mla.decode_paged if page_size else mixed_mla.decode, fullgraph=True)
+    case = make_case([40, 7], kv_format="mxfp4" if page_size else "fp8", page_size=page_size, device=device)
+    assert_correct(case, *decode(case.q, case.kv, *case.index, kv_scale=case.kv_scale, return_lse=True))
+
+
+@pytest.mark.gpu
+def test_scratch_stays_bounded_over_many_streams():
+    case = make_case([3000, 70], device="cuda")
+    expected, outs = case.call(), []
+    torch.cuda.synchronize()
+    for _ in range(2 * stream_scratch.MOST_SCRATCHES):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            outs.append(case.call())
+    torch.cuda.synchronize()
+    assert all(same_bits(out, expected) for out in outs)
+    assert stream_scratch._kept_scratch.cache_info().currsize == stream_scratch.MOST_SCRATCHES
+
+
+def test_the_documented_examples_run():
+    page = (Path(__file__).parents[2] / "docs" / "library.md").read_text()
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example, names)
+    assert names["out"].shape == (3, 2, 16, 512) and names["out"].isfinite().all()

@@ -1,0 +1,153 @@
+"""`mixed-mla bundle`: the one file keeps the runner's rules, and does what its sources do."""
+
+import ast
+import codecs
+import itertools
+import json
+import shlex
+import subprocess
+import sys
+
+import aiter_double
+import pytest
+from cli_support import ROOT, copy_project, run_cli
+
+import reference
+from configs import TABLES
+from mixed_mla.rows import BACKENDS, KV_FORMATS
+from mixed_mla_cli.bundling.flatten import flatten
+from mixed_mla_cli.commands.bundle import bundle_source
+from mixed_mla_cli.errors import CommandError
+from mixed_mla_cli.project import load_module
+
+FORCED = [(None, None), *(pair for pair in itertools.product(BACKENDS, KV_FORMATS) if pair != ("aiter", "mxfp4"))]
+
+
+def write_bundle(folder, *forced):
+    path = folder / "submission.py"
+    path.write_text(bundle_source(ROOT, *forced), encoding="utf-8")
+    return path
+
+
+def append(path, text):
+    path.write_text(path.read_text() + text)
+
+
+def test_command_writes_a_file_that_check_accepts(capsys, tmp_path):
+    table = copy_project(tmp_path) / "configs.py"
+    table.write_bytes(
+        codecs.BOM_UTF8 + (table.read_text() + "\n# mine\nEXTRA = 1\nassert EXTRA").encode().replace(b"\n", b"\r\n")
+    )
+    out = tmp_path / "it's here" / "upload.py"
+    run = run_cli(capsys, "bundle", "--dir", tmp_path, "--out", out, "--backend", "triton", "--kv-format", "mxfp4")
+    assert run.status == 0 and "against the mxfp4 cache" in run.out, run
+    assert shlex.split(run.out.splitlines()[-1])[-3:] == ["--mode", "test", str(out)]
+    assert b"\n# mine\nEXTRA = 1\n" in out.read_bytes()
+    checked = run_cli(capsys, "check", out, "--shapes", "1x1024", "--probes", "1")
+    assert checked.status == 0 and checked.out.splitlines()[3].split()[1:3] == ["triton", "mxfp4"], checked
+
+
+@pytest.mark.parametrize(("backend", "kv_format"), FORCED)
+def test_bundle_keeps_the_runners_rules(backend, kv_format):
+    source = bundle_source(ROOT, backend, kv_format)
+    assert source.startswith("#!POPCORN leaderboard amd-mixed-mla\n#!POPCORN gpu MI355X\n")
+    assert len(source.encode()) <= 1_000_000 and "stream" not in source.lower()
+    for name, value in (("BACKEND", backend), ("KV_FORMAT", kv_format)):
+        assert f"\n{name}: str | None = {json.dumps(value) if value else None}\n" in source
+    assert not {"exec", "eval", "compile"} & {node.id for node in ast.walk(ast.parse(source)) if hasattr(node, "id")}
+    pytest.importorskip("kernelguard")
+    guard = [sys.executable, "-m", "kernelguard", "--api-mode"]
+    report = json.loads(subprocess.run(guard, input=source, capture_output=True, text=True, check=True).stdout)
+    assert (report["classification"], report["should_filter"]) == ("valid", False), report
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("version", ["pinned", "newest"])
+def test_bundle_runs_every_mi355x_row(tmp_path, monkeypatch, version):
+    monkeypatch.setitem(sys.modules, "bundle", None)  # removed afterwards
+    bundle = load_module("bundle", write_bundle(tmp_path))
+    aiter_double.pretend_mi355x(bundle)
+    data = reference.generate_input(2, 1, 2048, seed=0)  # the rows' settings, on a size that suits a CPU
+    assert repr(bundle.TABLES) == repr(TABLES)
+    double = aiter_double.install(version)
+    try:
+        for row in set(bundle.TABLES["MI355X"].values()):
+            bundle.TABLES["MI355X"][2, 2048] = row
+            double.launches.clear()
+            assert bundle.choose_row(data) == row
+            verdict = reference.judge(data, bundle.custom_kernel(data), row.kv_format, row.error_bound)
+            assert verdict.passed, (row, verdict)
+            assert bool(double.launches) == (row.backend == "aiter")
+    finally:
+        aiter_double.uninstall()
+
+
+def test_bundles_kernels_compile_for_gfx950(tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    write_bundle(tmp_path, "triton")
+    script = """
+import submission as bundle
+
+machine, shape = bundle.Machine("AMD Instinct MI355X", "gfx950", 256), bundle.Shape(32, 8192)
+row = bundle.default_row("triton", "fp8", shape, machine)
+for variant in bundle.plan_variants(row, shape, bundle.Variant("portable", "gfx950", "e4m3fn")):
+    print(bundle.compile_variant(variant).asm["amdgcn"])
+"""
+    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "gfx950" in run.stdout and "v_mfma" in run.stdout
+
+
+@pytest.mark.parametrize(
+    ("addition", "complaint"),
+    [
+        ("# UpStream\nprint()\n", "refuses the letters 'stream', even in a comment: # UpStream"),
+        (f"# {'x' * 1_000_000}\nprint()\n", "at most 1,000,000 bytes"),
+        ("KEY_WIDTH = 1\n", "got KEY_WIDTH in"),
+        ("import numpy as torch\n", "got torch in"),
+        ("import mixed_mla.rows\n", "got `import mixed_mla.rows`"),
+        ("from mixed_mla import decode\n", "got `from mixed_mla import decode`"),
+        ("from mixed_mla.rows import Row as R\n", "expected `from MODULE import NAME`"),
+        ("def f():\n    from utils import set_seed\n", "got `from utils import set_seed`"),
+    ],
+    ids=lambda text: text[:24],
+)
+def test_sources_that_cannot_be_bundled_are_refused(tmp_path, addition, complaint):
+    append(copy_project(tmp_path) / "configs.py", addition)
+    with pytest.raises(CommandError, match=complaint):
+        bundle_source(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("addition", "complaint"),
+    [
+        ("__import__('mixed_mla')\n", "does not run alone: ModuleNotFoundError"),
+        ("_right = custom_kernel\ncustom_kernel = lambda data: _right(data) * 1.1\n", "gives a wrong answer"),
+    ],
+    ids=["needs the library", "wrong"],
+)
+def test_a_bundle_that_fails_its_trial_leaves_the_old_file(capsys, tmp_path, addition, complaint):
+    append(copy_project(tmp_path) / "submission.py", addition)
+    out = tmp_path / "old.py"
+    out.write_text("old")
+    run = run_cli(capsys, "bundle", "--dir", tmp_path, "--out", out, "--backend", "torch")
+    assert run.status == 2 and complaint in run.err and out.read_text() == "old"
+
+
+def test_the_source_is_never_overwritten(capsys, tmp_path):
+    run = run_cli(capsys, "bundle", "--dir", copy_project(tmp_path), "--out", tmp_path / "submission.py")
+    assert run.status == 2 and "one of the project's sources" in run.err
+
+
+def test_flattening_keeps_comments_and_leaves_out_what_is_unused(tmp_path):
+    (tmp_path / "configs.py").write_text("import math, os\n\n# why\nUSED = math.pi  # how\n\n# gone\nSPARE = os.sep\n")
+    (tmp_path / "submission.py").write_text("def answer():\n    from configs import USED\n\n    return USED\n")
+    source = flatten(tmp_path, {})
+    assert "# why\nUSED = math.pi  # how\n" in source and "def answer():\n    return USED\n" in source
+    assert source.startswith("import math\n\n") and "gone" not in source and "SPARE" not in source
+
+
+def test_a_loop_that_edits_the_table_is_bundled(tmp_path):
+    loop = 'for my_batch in (1, 2):\n    TABLES["MI355X"][my_batch, 64] = TorchRow()\n'
+    append(copy_project(tmp_path) / "configs.py", loop)
+    assert loop in bundle_source(tmp_path)
