@@ -14,18 +14,18 @@ import torch
 
 from configs import TABLES
 from mixed_mla.api.checks import competition_problem, competition_shape, config_values
-from mixed_mla.device import machine_of
+from mixed_mla.device import describe_device
 from mixed_mla.problem import Problem
 from mixed_mla.rows import BACKENDS, KV_FORMATS, Row, check_row, table_name_for
 from mixed_mla.runtime.dispatch import preferred_backend, require_row, resolve_row, run_problem
 from mixed_mla.runtime.launch_cache import run_call
-from mixed_mla.runtime.workspace import Scratch
+from mixed_mla.runtime.workspace import Workspace
 
 # Set these to force one backend or cache format on every shape. Table rows that agree with them still count.
 BACKEND: str | None = None
 KV_FORMAT: str | None = None
 
-_device_scratch = functools.cache(Scratch)
+_device_workspace = functools.cache(Workspace)
 
 
 def custom_kernel(data: Any) -> torch.Tensor:
@@ -39,7 +39,7 @@ def custom_kernel(data: Any) -> torch.Tensor:
         _problem_and_row(data)  # raises an error that names the bad argument
         raise
     tensors = q, kv, kv_scale, qo_indptr, kv_indptr, None
-    return run_call(tensors, settings, lambda: _problem_and_row(data), _device_scratch)[0]
+    return run_call(tensors, settings, lambda: _problem_and_row(data), _device_workspace)[0]
 
 
 def choose_row(data: Any) -> Row:
@@ -51,7 +51,7 @@ def run_row(data: Any, row: Row) -> torch.Tensor:
     """`custom_kernel` with the given row, which raises if it cannot run here."""
     check_row(row)
     problem = competition_problem(data, competition_shape(data), row.kv_format)
-    run_problem(problem, require_row(problem, row), _device_scratch)
+    run_problem(problem, require_row(problem, row), _device_workspace)
     return problem.out
 
 
@@ -68,11 +68,11 @@ def _problem_and_row(data: Any) -> tuple[Problem, Row]:
 
 def _look_up(device: torch.device, config: dict[str, Any]) -> tuple[str, str, Row | None]:
     """The backend and cache format to use, and the table's row if it has one that agrees with them."""
-    machine = machine_of(device)
-    gpu = table_name_for(machine, tuple(TABLES))
+    device_info = describe_device(device)
+    gpu = table_name_for(device_info, tuple(TABLES))
     is_tabled = config["num_heads"] == 16 and config["q_seq_len"] == 1
     listed = TABLES[gpu].get((config["batch_size"], config["kv_seq_len"])) if gpu and is_tabled else None
-    backend = BACKEND or (listed.backend if listed else preferred_backend(machine))
+    backend = BACKEND or (listed.backend if listed else preferred_backend(device_info))
     kv_format = KV_FORMAT or (listed.kv_format if listed else "fp8")
     agrees = listed and listed.backend == backend and listed.kv_format == kv_format
     return backend, kv_format, listed if agrees else None

@@ -24,7 +24,7 @@ class Shape(NamedTuple):
         return 16 if self.heads * self.q_len <= 16 else 32
 
     @property
-    def row_blocks(self) -> int:
+    def m_blocks(self) -> int:
         """Programs that read a tile side by side. With more rows than eight hold, the sequence is read again."""
         return min(max(-(-self.heads * self.q_len // self.block_rows), 1), 8)
 

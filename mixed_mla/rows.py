@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import ClassVar, get_args
 
-from mixed_mla.device import Machine
+from mixed_mla.device import DeviceInfo
 
 KV_FORMATS = ("bf16", "fp8", "mxfp4")
 BACKENDS = ("aiter", "triton", "torch")  # in the order in which they give way
@@ -158,10 +158,10 @@ def check_tables(tables: Mapping[str, Mapping[tuple[int, int], object]]) -> None
 
 
 @functools.lru_cache(maxsize=16)
-def table_name_for(machine: Machine, names: tuple[str, ...]) -> str | None:
+def table_name_for(device_info: DeviceInfo, names: tuple[str, ...]) -> str | None:
     """The first of `names` that is a word in the machine's name."""
     for name in names:
-        if re.search(rf"\b{re.escape(name)}\b", machine.name):
+        if re.search(rf"\b{re.escape(name)}\b", device_info.name):
             return name
     # Some drivers report only "AMD Radeon Graphics".
-    return "MI355X" if machine.arch == "gfx950" and "MI355X" in names else None
+    return "MI355X" if device_info.arch == "gfx950" and "MI355X" in names else None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from mixed_mla.api.checks import MOST_HEADS, MOST_ROWS
+from mixed_mla.api.checks import MAX_HEADS, MAX_ROWS
 from mixed_mla.problem import KEY_WIDTH, Shape
 from mixed_mla_cli.errors import CommandError
 from mixed_mla_cli.options import BYTES_PER_TOKEN, list_of, whole_number
@@ -17,7 +17,7 @@ from mixed_mla_cli.project import Input, Project
 
 RANKED_SHAPES = ",".join(f"{batch}x{kv_len}" for batch in (4, 32, 64, 256) for kv_len in (1024, 8192))
 CPU_SHAPES = "4x1024,2x8192"
-MOST_SEQUENCES = 65536
+MAX_SEQUENCES = 65536
 
 _TERM = re.compile(r"(?:(\d{1,12})x)?(lognormal:)?(\d{1,12})")
 
@@ -65,11 +65,11 @@ def parse_workload(text: str) -> Workload:
                 f"expected a shape such as 4x1024, 65536+63x512 or 128xlognormal:4096, got {text!r}"
             )
         count, length = int(match[1] or 1), int(match[3])
-        if len(kv_lens) + count > MOST_SEQUENCES:
-            raise argparse.ArgumentTypeError(f"expected at most {MOST_SEQUENCES:,} sequences, got {text!r}")
+        if len(kv_lens) + count > MAX_SEQUENCES:
+            raise argparse.ArgumentTypeError(f"expected at most {MAX_SEQUENCES:,} sequences, got {text!r}")
         kv_lens += [math.ceil(length * draws.lognormvariate(0, 1)) if match[2] else length for _ in range(count)]
-    if not 1 <= sum(kv_lens) <= MOST_ROWS:
-        raise argparse.ArgumentTypeError(f"expected 1 to {MOST_ROWS:,} tokens, got {sum(kv_lens):,} in {text!r}")
+    if not 1 <= sum(kv_lens) <= MAX_ROWS:
+        raise argparse.ArgumentTypeError(f"expected 1 to {MAX_ROWS:,} tokens, got {sum(kv_lens):,} in {text!r}")
     return Workload(name, tuple(kv_lens))
 
 
@@ -82,7 +82,7 @@ def add_workload_options(parser: argparse.ArgumentParser, *, table_keys_only: bo
     parser.add_argument("--seed", type=whole_number(0, 2**32 - 1), default=0, help="of Q and the cache (default: 0)")
     parser.set_defaults(heads=[16], q_len=[1])
     if not table_keys_only:
-        parser.add_argument("--heads", type=list_of(whole_number(1, MOST_HEADS)), help="head counts (default: 16)")
+        parser.add_argument("--heads", type=list_of(whole_number(1, MAX_HEADS)), help="head counts (default: 16)")
         parser.add_argument("--q-len", type=list_of(whole_number(1, 8)), help="query tokens a sequence (default: 1)")
 
 

@@ -93,11 +93,11 @@ def pretend_mi355x(module=None):
     module = module or importlib.import_module("mixed_mla.device")
     real = module.CPU
 
-    def become(machine):
-        module.CPU = machine
-        module.machine_of.cache_clear()
+    def become(device_info):
+        module.CPU = device_info
+        module.describe_device.cache_clear()
 
-    become(module.Machine("AMD Instinct MI355X", "gfx950", CUS))
+    become(module.DeviceInfo("AMD Instinct MI355X", "gfx950", CUS))
     return lambda: become(real)
 
 

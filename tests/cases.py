@@ -11,7 +11,7 @@ import torch
 
 import mixed_mla
 
-WILD_INTS = (-1, 2**31 - 1, -(2**31), 1 << 20)
+OUT_OF_BOUNDS_INTS = (-1, 2**31 - 1, -(2**31), 1 << 20)
 UNWRITTEN = 12345.0  # what `Case.run` fills the output with beforehand
 
 
@@ -107,7 +107,9 @@ def make_case(
         counts = [-(-length // page_size) for length in kv_lens]
         q_shape, kv_shape = (batch, q_lens), (sum(counts) + margin, page_size)
         shuffled = torch.randperm(kv_shape[0], generator=generator, device=device).cpu().split([*counts, margin])
-        table = torch.tensor(WILD_INTS)[torch.arange(max(counts, default=0) + 2) % len(WILD_INTS)].repeat(batch, 1)
+        table = torch.tensor(OUT_OF_BOUNDS_INTS)[
+            torch.arange(max(counts, default=0) + 2) % len(OUT_OF_BOUNDS_INTS)
+        ].repeat(batch, 1)
         for entries, pages in zip(table, shuffled, strict=False):
             entries[: len(pages)] = pages
         index = table, torch.tensor(kv_lens)

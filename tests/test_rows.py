@@ -7,7 +7,7 @@ import pytest
 
 import configs
 from mixed_mla import AiterPersistentRow, AiterSplitRow, HopperRow, TorchRow, TritonRow
-from mixed_mla.device import KNOWN_MACHINES, Machine
+from mixed_mla.device import KNOWN_DEVICES, DeviceInfo
 from mixed_mla.heuristics.aiter import candidate_aiter_rows, default_aiter_row
 from mixed_mla.problem import Shape
 from mixed_mla.rows import check_row, check_tables, table_name_for
@@ -65,13 +65,13 @@ def test_only_rows_that_round_to_fp8_get_the_loose_bound():
     ],
 )
 def test_a_table_is_found_by_a_word_of_the_name(name, arch, table):
-    assert table_name_for(Machine(name, arch, 100), ("MI355X", "H100")) == table
+    assert table_name_for(DeviceInfo(name, arch, 100), ("MI355X", "H100")) == table
 
 
 @pytest.mark.parametrize("shape", [Shape(1, 256), Shape(4, 8192), Shape(1000, 1024)])
 def test_the_aiter_rule_offers_only_valid_rows(shape):
     for kv_format in ("bf16", "fp8"):
-        rows = candidate_aiter_rows(kv_format, shape, KNOWN_MACHINES["gfx950"])
-        assert rows[0] == default_aiter_row(kv_format, shape, KNOWN_MACHINES["gfx950"])
+        rows = candidate_aiter_rows(kv_format, shape, KNOWN_DEVICES["gfx950"])
+        assert rows[0] == default_aiter_row(kv_format, shape, KNOWN_DEVICES["gfx950"])
         assert {(row.kv_format, row.fault) for row in rows} == {(kv_format, None)}
-    assert candidate_aiter_rows("mxfp4", shape, KNOWN_MACHINES["gfx950"]) == []
+    assert candidate_aiter_rows("mxfp4", shape, KNOWN_DEVICES["gfx950"]) == []

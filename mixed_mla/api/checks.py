@@ -11,9 +11,9 @@ import torch
 from mixed_mla.formats.codecs import bad_argument, checked_format
 from mixed_mla.problem import KEY_WIDTH, ROPE_WIDTH, VALUE_WIDTH, Problem, Shape
 
-MOST_HEADS = 128
-MOST_SEQUENCES = 2**20
-MOST_ROWS = 2**31 - 2**16 - 1  # of cache slots, and of queries x heads: a tile past the last still fits in an int32
+MAX_HEADS = 128
+MAX_SEQUENCES = 2**20
+MAX_ROWS = 2**31 - 2**16 - 1  # of cache slots, and of queries x heads: a tile past the last still fits in an int32
 
 _DEFAULT_SM_SCALE = KEY_WIDTH**-0.5
 _CONFIG_SIZE_KEYS = (
@@ -37,8 +37,8 @@ def ragged_shape(q: torch.Tensor, qo_indptr: torch.Tensor, kv_indptr: torch.Tens
         raise bad_argument("qo_indptr", f"a contiguous int32 tensor (batch + 1,) on {device}", qo_indptr)
     if not _is_index_vector(kv_indptr, device) or kv_indptr.numel() != entries:
         raise bad_argument("kv_indptr", f"a contiguous int32 tensor ({entries},) on {device}", kv_indptr)
-    if entries - 1 > MOST_SEQUENCES:
-        raise ValueError(f"qo_indptr must describe at most {MOST_SEQUENCES} sequences, got {entries - 1}")
+    if entries - 1 > MAX_SEQUENCES:
+        raise ValueError(f"qo_indptr must describe at most {MAX_SEQUENCES} sequences, got {entries - 1}")
     return entries - 1, total_q, heads
 
 
@@ -77,8 +77,8 @@ def paged_problem(
 ) -> Problem:
     batch, q_len, heads, _ = _checked_q_shape(q, 4, "batch, q_len, heads")
     device = q.device
-    if batch > MOST_SEQUENCES:
-        raise bad_argument("q", f"a batch of at most {MOST_SEQUENCES} sequences", q)
+    if batch > MAX_SEQUENCES:
+        raise bad_argument("q", f"a batch of at most {MAX_SEQUENCES} sequences", q)
     kv_format, _ = _checked_cache(kv_pages, kv_scale, "kv_pages", device)
     if not (
         isinstance(block_table, torch.Tensor)
@@ -90,8 +90,8 @@ def paged_problem(
     ):
         raise bad_argument("block_table", f"an int32 tensor ({batch}, pages) with dense rows on {device}", block_table)
     longest = size[1] * kv_pages.shape[1]
-    if longest > MOST_ROWS:
-        raise ValueError(f"block_table must span at most {MOST_ROWS} tokens a sequence, got {longest}")
+    if longest > MAX_ROWS:
+        raise ValueError(f"block_table must span at most {MAX_ROWS} tokens a sequence, got {longest}")
     if not _is_index_vector(kv_lens, device) or kv_lens.numel() != batch:
         raise bad_argument("kv_lens", f"a contiguous int32 tensor ({batch},) on {device}", kv_lens)
     shape = Shape(batch, longest, heads, q_len or 1)
@@ -120,8 +120,8 @@ def competition_shape(data: Any) -> Shape:
             if config[key] != wanted:
                 raise ValueError(f"config[{key!r}] must be {wanted} for these tensors, got {config[key]!r}")
     for key, length in (("q_seq_len", q_len), ("kv_seq_len", kv_len)):
-        if type(length) is not int or not 0 <= length <= MOST_ROWS:
-            raise ValueError(f"config[{key!r}] must be an int from 0 to {MOST_ROWS}, got {length!r}")
+        if type(length) is not int or not 0 <= length <= MAX_ROWS:
+            raise ValueError(f"config[{key!r}] must be an int from 0 to {MAX_ROWS}, got {length!r}")
     return Shape(batch, kv_len, heads, min(q_len, total_q) or 1)
 
 
@@ -156,8 +156,8 @@ def _checked_q_shape(q: torch.Tensor, axes: int, leading_axes: str) -> torch.Siz
         and (q.is_cuda or q.is_cpu)
     ):
         raise bad_argument("q", f"a bfloat16 or float16 tensor ({leading_axes}, {KEY_WIDTH}) on a GPU or CPU", q)
-    if not 1 <= size[-2] <= MOST_HEADS or q.numel() > MOST_ROWS * KEY_WIDTH:
-        raise bad_argument("q", f"of 1 to {MOST_HEADS} heads, with queries x heads at most {MOST_ROWS}", q)
+    if not 1 <= size[-2] <= MAX_HEADS or q.numel() > MAX_ROWS * KEY_WIDTH:
+        raise bad_argument("q", f"of 1 to {MAX_HEADS} heads, with queries x heads at most {MAX_ROWS}", q)
     return size
 
 
@@ -183,8 +183,8 @@ def _checked_cache(kv: torch.Tensor, kv_scale: torch.Tensor | None, name: str, d
     elif len(size) != 3 or size[1] != 1:
         raise bad_argument(name, f"(total_kv, 1, {size[-1]})", kv)
     slots = size[0] * size[1]
-    if slots > MOST_ROWS:
-        raise bad_argument(name, f"of at most {MOST_ROWS} tokens", kv)
+    if slots > MAX_ROWS:
+        raise bad_argument(name, f"of at most {MAX_ROWS} tokens", kv)
     if not kv.is_contiguous():
         strides = kv.stride()
         if strides[-1] != 1 or any(size[axis] > 1 and strides[axis] * kv.itemsize % 16 for axis in (0, 1)):

@@ -12,7 +12,7 @@ from mixed_mla.problem import VALUE_WIDTH, Problem
 from mixed_mla.rows import ROW_TYPES, Row, check_row
 from mixed_mla.runtime.dispatch import require_row, resolve_row
 from mixed_mla.runtime.launch_cache import run_call
-from mixed_mla.runtime.stream_workspace import scratch_for_stream
+from mixed_mla.runtime.stream_workspace import workspace_for_stream
 
 
 def decode(
@@ -101,7 +101,7 @@ def _run_ragged(
         tensors,
         ("ragged", sm_scale, max_q_len, return_lse, row),
         lambda: _with_row(ragged_problem(*tensors, sm_scale, max_q_len, return_lse), row),
-        scratch_for_stream,
+        workspace_for_stream,
     )
 
 
@@ -121,7 +121,7 @@ def _run_paged(
         tensors,
         ("paged", sm_scale, return_lse, row),
         lambda: _with_row(paged_problem(*tensors, sm_scale, return_lse), row),
-        scratch_for_stream,
+        workspace_for_stream,
     )
 
 

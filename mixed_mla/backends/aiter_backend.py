@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mixed_mla.device import Machine
+from mixed_mla.device import DeviceInfo
 from mixed_mla.formats.codecs import native_fp8_dtype
 from mixed_mla.problem import KEY_WIDTH, VALUE_WIDTH, Problem, Shape
 from mixed_mla.rows import AiterPersistentRow, AiterRow, AiterSplitRow
-from mixed_mla.runtime.workspace import Scratch
+from mixed_mla.runtime.workspace import Workspace
 
 _AITER_HEADS = 16
 _AITER_TILE = 128  # tokens; a non-persistent split must get at least one tile
 _AITER_SHORTEST = 2 * _AITER_TILE  # two such splits, and clear of the planner that divides by length // 196
-_AITER_MOST_PLANS = 16  # for each scratch
+_AITER_MAX_PLANS = 16  # for each scratch
 
 
 class _AiterCalls(NamedTuple):
@@ -53,17 +53,19 @@ class _AiterPlan:
 
 
 # Plans own buffers that launches write, so each belongs to one scratch, whose launches never overlap.
-_aiter_plans: weakref.WeakKeyDictionary[Scratch, dict[tuple[AiterRow, Shape], _AiterPlan]] = weakref.WeakKeyDictionary()
+_aiter_plans: weakref.WeakKeyDictionary[Workspace, dict[tuple[AiterRow, Shape], _AiterPlan]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def aiter_objection(problem: Problem, row: AiterRow, machine: Machine) -> str | None:
+def aiter_unsupported_reason(problem: Problem, row: AiterRow, device_info: DeviceInfo) -> str | None:
     """Why aiter cannot run this problem, or None if it can."""
-    if machine.arch not in ("gfx950", "gfx942"):
-        return f"it needs a gfx950 or gfx942 GPU, not {machine.arch}"
+    if device_info.arch not in ("gfx950", "gfx942"):
+        return f"it needs a gfx950 or gfx942 GPU, not {device_info.arch}"
     if isinstance(calls := _aiter_calls(), str):
         return calls
     q, kv, (batch, kv_len, heads, q_len) = problem.q, problem.kv, problem.shape
-    fp8 = native_fp8_dtype(machine.arch)
+    fp8 = native_fp8_dtype(device_info.arch)
     if kv.dtype is not fp8 and kv.dtype is not torch.bfloat16:
         return f"it reads {fp8} and torch.bfloat16 caches, not {kv.dtype}"
     if problem.block_table is not None or problem.lse is not None:
@@ -81,19 +83,19 @@ def aiter_objection(problem: Problem, row: AiterRow, machine: Machine) -> str | 
     return None
 
 
-def run_aiter(problem: Problem, row: AiterRow, scratch: Scratch, machine: Machine) -> None:
+def run_aiter(problem: Problem, row: AiterRow, workspace: Workspace, device_info: DeviceInfo) -> None:
     """Fill `problem.out` as if every sequence had `problem.shape.kv_len` tokens."""
-    plans, key = _aiter_plans.setdefault(scratch, {}), (row, problem.shape)
-    plan = plans.pop(key) if key in plans else _make_aiter_plan(problem, row, scratch, machine)
+    plans, key = _aiter_plans.setdefault(workspace, {}), (row, problem.shape)
+    plan = plans.pop(key) if key in plans else _make_aiter_plan(problem, row, workspace, device_info)
     plans[key] = plan  # the dict is in order of use
-    if len(plans) > _AITER_MOST_PLANS:
+    if len(plans) > _AITER_MAX_PLANS:
         del plans[next(iter(plans))]
     q, q_scale = plan.quantize_q(problem.q) if plan.quantize_q else (problem.q, None)
     pages = problem.kv.view(-1, 1, 1, KEY_WIDTH)  # with a larger page, aiter attends to its first token only
     plan.attend(q, pages, problem.out, problem.sm_scale, q_scale=q_scale, kv_scale=problem.kv_scale)
 
 
-def _make_aiter_plan(problem: Problem, row: AiterRow, scratch: Scratch, machine: Machine) -> _AiterPlan:
+def _make_aiter_plan(problem: Problem, row: AiterRow, workspace: Workspace, device_info: DeviceInfo) -> _AiterPlan:
     from mixed_mla.kernels.quantize_q import QueryQuantizer
 
     calls = _aiter_calls()
@@ -105,8 +107,8 @@ def _make_aiter_plan(problem: Problem, row: AiterRow, scratch: Scratch, machine:
     quantize_q = QueryQuantizer(problem.q, problem.kv.dtype) if row.q_format == "fp8" else None
     if isinstance(row, AiterSplitRow):
         return _AiterPlan(quantize_q, _split_attention(calls, offsets, min(row.splits, kv_len // _AITER_TILE)))
-    work = _plan_aiter_work(calls, offsets, row, problem.kv.dtype, machine)
-    return _AiterPlan(quantize_q, _persistent_attention(calls, offsets, work, scratch))
+    work = _plan_aiter_work(calls, offsets, row, problem.kv.dtype, device_info)
+    return _AiterPlan(quantize_q, _persistent_attention(calls, offsets, work, workspace))
 
 
 def _split_attention(calls: _AiterCalls, offsets: tuple[torch.Tensor, ...], splits: int) -> Callable[..., None]:
@@ -124,7 +126,7 @@ def _plan_aiter_work(
     offsets: tuple[torch.Tensor, ...],
     row: AiterPersistentRow,
     kv_dtype: torch.dtype,
-    machine: Machine,
+    device_info: DeviceInfo,
 ) -> _AiterWork:
     qo_indptr, kv_indptr, _, last_page_lens = offsets
     batch = len(last_page_lens)
@@ -133,10 +135,10 @@ def _plan_aiter_work(
     planner = {"fast_mode": row.fast_mode, "intra_batch_mode": not row.fast_mode}
     if row.fast_mode:
         splits = row.splits or -1  # no limit
-    elif machine.arch == "gfx942":
+    elif device_info.arch == "gfx942":
         splits = 16  # that planner aims for 16 there, whatever it is told
     else:
-        splits = min(row.splits or machine.processors, -(-machine.processors // batch))  # it never makes more
+        splits = min(row.splits or device_info.processors, -(-device_info.processors // batch))  # it never makes more
     sizes = calls.sizes(
         batch, 1, _AITER_HEADS, q_dtype, kv_dtype, is_sparse=False, num_kv_splits=max(splits, 1), **planner
     )
@@ -167,13 +169,13 @@ def _plan_aiter_work(
 
 
 def _persistent_attention(
-    calls: _AiterCalls, offsets: tuple[torch.Tensor, ...], work: _AiterWork, scratch: Scratch
+    calls: _AiterCalls, offsets: tuple[torch.Tensor, ...], work: _AiterWork, workspace: Workspace
 ) -> Callable[..., None]:
     """Persistent mode by its two launches, since `mla_decode_fwd` would allocate the partial results on each call."""
     rows = len(work.reduce_partial_map) * _AITER_HEADS
     floats = rows * (VALUE_WIDTH + 1)
     # The Triton kernel's room for partial results is idle until aiter is done, so plans share it where it suffices.
-    room = scratch.parts.view(-1) if scratch.parts.numel() >= floats else scratch.parts.new_empty(floats)
+    room = workspace.parts.view(-1) if workspace.parts.numel() >= floats else workspace.parts.new_empty(floats)
     parts = room[: rows * VALUE_WIDTH].view(-1, 1, _AITER_HEADS, VALUE_WIDTH)
     parts_lse = room[rows * VALUE_WIDTH : floats].view(-1, 1, _AITER_HEADS, 1)
     # No num_kv_splits_indptr, which selects this mode; the plan; then q length, page size and KV heads.

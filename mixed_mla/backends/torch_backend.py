@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from mixed_mla.formats.codecs import MX_SCALES, widen_slots
+from mixed_mla.formats.codecs import MX_SCALES, dequantize_slots
 from mixed_mla.problem import KEY_WIDTH, VALUE_WIDTH, Problem
 
 # These bound the working memory, apart from a few integers for each query and each entry of the block table.
@@ -100,4 +100,4 @@ def _gather_keys(problem: Problem, owners: torch.Tensor, positions: torch.Tensor
         stored = words[pages, offsets, 0]
     if problem.kv_format == "mxfp4" and scale is not None:
         scale = scale.view(torch.uint8)[:, :MX_SCALES][slots]
-    return widen_slots(stored.view(cache.dtype), scale, torch.float32).view(*slots.shape, KEY_WIDTH)
+    return dequantize_slots(stored.view(cache.dtype), scale, torch.float32).view(*slots.shape, KEY_WIDTH)

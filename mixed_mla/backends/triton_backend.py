@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from mixed_mla.device import Machine, machine_of
-from mixed_mla.kernels.common.params import Call, Variant
+from mixed_mla.device import DeviceInfo, describe_device
+from mixed_mla.kernels.common.params import KernelParams, Variant
 from mixed_mla.kernels.compiling import compile_variant, kernel_of
-from mixed_mla.kernels.planning import plan_grid, plan_uniform_cut, plan_variants
+from mixed_mla.kernels.planning import plan_grid, plan_uniform_split, plan_variants
 from mixed_mla.problem import Problem, Shape
 from mixed_mla.rows import HopperRow, TritonRow
-from mixed_mla.runtime.workspace import Scratch
+from mixed_mla.runtime.workspace import Workspace
 
 _FLOAT_NAMES = {
     torch.bfloat16: "bf16",
@@ -32,32 +32,32 @@ class _Launches(NamedTuple):
     shares: int
 
 
-def triton_objection(problem: Problem, row: TritonRow | HopperRow) -> str | None:
+def triton_unsupported_reason(problem: Problem, row: TritonRow | HopperRow) -> str | None:
     """Why this row cannot run this problem, if it cannot."""
-    machine = machine_of(problem.q.device)
+    device_info = describe_device(problem.q.device)
     is_fnuz = problem.kv.dtype == torch.float8_e4m3fnuz
     if isinstance(row, HopperRow):
-        if machine.arch != "sm90":
-            return f"a HopperRow needs an sm90 GPU, got {machine.arch}"
+        if device_info.arch != "sm90":
+            return f"a HopperRow needs an sm90 GPU, got {device_info.arch}"
         if not HAS_HOPPER_GLUON:
             return f"a HopperRow needs Triton 3.6 or 3.7, got {triton.__version__}"
         return "a HopperRow reads FP8 as e4m3fn, got e4m3fnuz" if is_fnuz else None
-    if machine.arch == "cpu" and not triton.knobs.runtime.interpret:
+    if device_info.arch == "cpu" and not triton.knobs.runtime.interpret:
         return "Triton needs a GPU, or TRITON_INTERPRET=1 for CPU tensors"
     if row.math == "fp8":
         cache = "e4m3fnuz" if is_fnuz else "e4m3fn"
-        if not (Variant("portable", machine.arch, cache).has_fp8 or (machine.arch == "cpu" and not is_fnuz)):
-            return f'math="fp8" needs hardware that multiplies {cache}, got {machine.arch}'
-    if row.merge == "wait" and machine.is_amd:
-        return f'merge="wait" is untested on AMD GPUs; use "last" or "launch" on {machine.arch}'
+        if not (Variant("portable", device_info.arch, cache).has_fp8 or (device_info.arch == "cpu" and not is_fnuz)):
+            return f'math="fp8" needs hardware that multiplies {cache}, got {device_info.arch}'
+    if row.merge == "wait" and device_info.is_amd:
+        return f'merge="wait" is untested on AMD GPUs; use "last" or "launch" on {device_info.arch}'
     return None
 
 
-def variants_for(row: TritonRow | HopperRow, shape: Shape, machine: Machine) -> tuple[Variant, ...]:
+def variants_for(row: TritonRow | HopperRow, shape: Shape, device_info: DeviceInfo) -> tuple[Variant, ...]:
     """The kernels that this row needs for the competition's tensors."""
-    fp8 = "e4m3fnuz" if machine.arch == "gfx942" else "e4m3fn"
+    fp8 = "e4m3fnuz" if device_info.arch == "gfx942" else "e4m3fn"
     return plan_variants(
-        row, shape, Variant("portable", machine.arch, fp8 if row.kv_format == "fp8" else row.kv_format)
+        row, shape, Variant("portable", device_info.arch, fp8 if row.kv_format == "fp8" else row.kv_format)
     )
 
 
@@ -70,7 +70,7 @@ def _loaded_kernel(variant: Variant, device: torch.device) -> Any:
 @functools.lru_cache(maxsize=1024)
 def _launches(row: TritonRow | HopperRow, heads: int, q_len: int, inputs: Variant, device: torch.device) -> _Launches:
     variants = plan_variants(row, Shape(0, 0, heads, q_len), inputs)
-    grid = plan_grid(row.programs, variants[0], machine_of(device))
+    grid = plan_grid(row.programs, variants[0], describe_device(device))
     return _Launches([_loaded_kernel(variant, device)[grid] for variant in variants], variants, grid[1])
 
 
@@ -78,7 +78,7 @@ def _input_facts(problem: Problem, unless_uniform: bool) -> Variant:
     q, scale = problem.q, problem.kv_scale
     return Variant(
         "portable",
-        machine_of(q.device).arch if q.is_cuda else "cpu",
+        describe_device(q.device).arch if q.is_cuda else "cpu",
         _FLOAT_NAMES.get(problem.kv.dtype, "mxfp4"),
         _FLOAT_NAMES[q.dtype],
         page_size=0 if problem.block_table is None else problem.kv.shape[1],
@@ -113,7 +113,7 @@ def _numbers_of(problem: Problem, q_strides: tuple[int, ...], launches: _Launche
         guess.q_len,
         guess.kv_len,
         capacity,
-        *plan_uniform_cut(guess, launches.variants[0], launches.shares),
+        *plan_uniform_split(guess, launches.variants[0], launches.shares),
         int(problem.lse is not None),
         problem.sm_scale,
     )
@@ -137,12 +137,12 @@ def bind_triton(problem: Problem, row: TritonRow | HopperRow, *, unless_uniform:
         second_index: torch.Tensor,
         out: torch.Tensor,
         lse: torch.Tensor | None,
-        scratch: Scratch,
+        workspace: Workspace,
     ) -> None:
         if copies_q:
             q = q.clone(memory_format=torch.contiguous_format)
-        first, stats = pointer(first_index), pointer(scratch.stats)  # `stats` also stands in for what is absent
-        call = (
+        first, stats = pointer(first_index), pointer(workspace.stats)  # `stats` also stands in for what is absent
+        params = (
             pointer(q),
             pointer(kv if on_gpu else kv.view(torch.uint8)),
             stats if kv_scale is None else pointer(kv_scale),
@@ -151,25 +151,27 @@ def bind_triton(problem: Problem, row: TritonRow | HopperRow, *, unless_uniform:
             first,  # and as block_table when paged
             pointer(out),
             stats if lse is None else pointer(lse),
-            pointer(scratch.parts),
+            pointer(workspace.parts),
             stats,
-            pointer(scratch.counters),
+            pointer(workspace.counters),
         ) + numbers
         if not on_gpu:
-            call = Call(*call)  # a compiled kernel knows the fields' names already
+            params = KernelParams(*params)  # a compiled kernel knows the fields' names already
         if len(kernels) == 1:
-            kernels[0](call, variants[0])
+            kernels[0](params, variants[0])
         else:
             with _TWO_LAUNCHES:
                 for kernel, variant in zip(kernels, variants, strict=True):
-                    kernel(call, variant)
+                    kernel(params, variant)
 
     return launch
 
 
-def run_triton(problem: Problem, row: TritonRow | HopperRow, scratch: Scratch, *, unless_uniform: bool = False) -> None:
+def run_triton(
+    problem: Problem, row: TritonRow | HopperRow, workspace: Workspace, *, unless_uniform: bool = False
+) -> None:
     """Fills the problem's outputs. With `unless_uniform`, a batch whose offsets match its shape is left alone."""
     is_paged = problem.block_table is not None
     indices = (problem.block_table, problem.kv_lens) if is_paged else (problem.qo_indptr, problem.kv_indptr)
     launch = bind_triton(problem, row, unless_uniform=unless_uniform)
-    launch(problem.q, problem.kv, problem.kv_scale, *indices, problem.out, problem.lse, scratch)
+    launch(problem.q, problem.kv, problem.kv_scale, *indices, problem.out, problem.lse, workspace)

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 import torch
 
-from mixed_mla.device import machine_of
+from mixed_mla.device import describe_device
 from mixed_mla.problem import KEY_WIDTH
 
 _MX_BLOCK = 32  # columns that share a scale
@@ -88,7 +88,7 @@ def quantize_fp8(x: torch.Tensor, dtype: torch.dtype | None = None) -> tuple[tor
     float8_e4m3fn elsewhere. A NaN or infinity in `x` spoils the scale, and so the whole cache.
     """
     _check_unquantised(x)
-    dtype = dtype or native_fp8_dtype(machine_of(x.device).arch)
+    dtype = dtype or native_fp8_dtype(describe_device(x.device).arch)
     if dtype not in _FP8_DTYPES:
         raise ValueError(f"dtype must be one of {_FP8_DTYPES}, got {dtype}")
     # The competition divides in bf16, which decides the last bit. float16 lacks the range for small scales.
@@ -143,14 +143,14 @@ def dequantize(
     working = torch.promote_types(dtype, torch.float32)
     if kv_format == "mxfp4" and kv_scale is not None:
         for target, chunk, scales in _slot_chunks(result, kv, _scales_by_slot(kv_scale, kv)):
-            target.copy_(widen_slots(chunk, scales, working))
+            target.copy_(dequantize_slots(chunk, scales, working))
     else:
         for target, chunk in _slot_chunks(result, kv):
-            target.copy_(widen_slots(chunk, kv_scale, working))
+            target.copy_(dequantize_slots(chunk, kv_scale, working))
     return result
 
 
-def widen_slots(stored: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+def dequantize_slots(stored: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
     """Dequantise a few slots at once, to float32 or float64. MXFP4's `scale` is (..., 18), beside its values."""
     if scale is None:
         return stored.to(dtype)

@@ -1,24 +1,24 @@
 """aiter's rows for shapes in no table. They extend the MI355X table and, like it, are not yet measured."""
 
-from mixed_mla.device import Machine
+from mixed_mla.device import DeviceInfo
 from mixed_mla.problem import Shape
 from mixed_mla.rows import AiterPersistentRow, AiterSplitRow, Row
 
 
-def default_aiter_row(kv_format: str, shape: Shape, machine: Machine) -> Row:
+def default_aiter_row(kv_format: str, shape: Shape, device_info: DeviceInfo) -> Row:
     """The row for one shape. For MXFP4, which aiter cannot read, it is a row that `check_row` refuses."""
-    if shape.batch * 32 <= machine.processors:
+    if shape.batch * 32 <= device_info.processors:
         return AiterSplitRow(kv_format=kv_format, splits=16)
     # Quantising Q costs launches, which only long sequences repay.
     q_format = "fp8" if kv_format == "fp8" and shape.kv_len > 2048 else "bf16"
     return AiterPersistentRow(kv_format=kv_format, q_format=q_format)
 
 
-def candidate_aiter_rows(kv_format: str, shape: Shape, machine: Machine) -> list[Row]:
+def candidate_aiter_rows(kv_format: str, shape: Shape, device_info: DeviceInfo) -> list[Row]:
     """The valid rows worth timing, with the default first."""
     # A limit on splits does something only while it leaves CUs idle.
-    limits = [None, *(splits for splits in (1, 4, 16) if splits * shape.batch < machine.processors)]
-    rows = [default_aiter_row(kv_format, shape, machine)]
+    limits = [None, *(splits for splits in (1, 4, 16) if splits * shape.batch < device_info.processors)]
+    rows = [default_aiter_row(kv_format, shape, device_info)]
     rows += [
         AiterPersistentRow(kv_format=kv_format, q_format=q_format, splits=splits, fast_mode=fast_mode)
         for q_format in ("bf16", "fp8")
@@ -28,6 +28,6 @@ def candidate_aiter_rows(kv_format: str, shape: Shape, machine: Machine) -> list
     rows += [
         AiterSplitRow(kv_format=kv_format, splits=splits)
         for splits in (2, 4, 8, 16, 32, 64)
-        if splits * 128 <= shape.kv_len and splits * shape.batch <= 4 * machine.processors
+        if splits * 128 <= shape.kv_len and splits * shape.batch <= 4 * device_info.processors
     ]
     return [row for row in dict.fromkeys(rows) if not row.fault]

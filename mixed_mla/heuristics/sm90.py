@@ -1,6 +1,6 @@
 """Rows for the Hopper kernel."""
 
-from mixed_mla.device import Machine
+from mixed_mla.device import DeviceInfo
 from mixed_mla.problem import Shape
 from mixed_mla.rows import HopperRow
 
@@ -19,11 +19,11 @@ def _ceil(dividend: int, divisor: int) -> int:
     return max(-(-dividend // divisor), 1)
 
 
-def _program_counts(shape: Shape, machine: Machine) -> list[int]:
+def _program_counts(shape: Shape, device_info: DeviceInfo) -> list[int]:
     """For one and two programs an SM: the most whose shares line up with the sequences, and all that fit."""
-    tiles, lanes, batch = _ceil(shape.kv_len, 64), shape.row_blocks, max(shape.batch, 1)
+    tiles, lanes, batch = _ceil(shape.kv_len, 64), shape.m_blocks, max(shape.batch, 1)
     counts = []
-    for slots in (max(machine.processors // lanes, 1), max(2 * machine.processors // lanes, 1)):
+    for slots in (max(device_info.processors // lanes, 1), max(2 * device_info.processors // lanes, 1)):
         if batch <= slots:
             counts.append(batch * _ceil(tiles, _ceil(tiles, slots // batch)))
         elif batch % _ceil(batch, slots) == 0:
@@ -32,10 +32,10 @@ def _program_counts(shape: Shape, machine: Machine) -> list[int]:
     return [count * lanes for count in counts]
 
 
-def _estimated_us(programs: int, kv_format: str, shape: Shape, machine: Machine) -> float:
-    tiles, lanes = _ceil(shape.kv_len, 64), shape.row_blocks
+def _estimated_us(programs: int, kv_format: str, shape: Shape, device_info: DeviceInfo) -> float:
+    tiles, lanes = _ceil(shape.kv_len, 64), shape.m_blocks
     lone_us, pair_us, read_us = _TILE_US[kv_format]
-    is_paired = programs > machine.processors
+    is_paired = programs > device_info.processors
     if is_paired and pair_us is None:
         return float("inf")
     step_us = (2 * pair_us if is_paired and pair_us else lone_us) * (_WIDE_SLOWDOWN if shape.block_rows > 16 else 1)
@@ -45,16 +45,16 @@ def _estimated_us(programs: int, kv_format: str, shape: Shape, machine: Machine)
     busiest_us = share * max(step_us, 2 * read_us / _GREED if is_paired else 0)
     further_jobs = max(share / tiles - (shares % batch == 0 or batch % shares == 0), 0)
     return (
-        max(busiest_us, batch * tiles * lanes * read_us / machine.processors)
+        max(busiest_us, batch * tiles * lanes * read_us / device_info.processors)
         + further_jobs * _JOB_US / (1 + is_paired)
         + (_MERGE_US * (1 + is_paired) if share % tiles else 0)
         + (_PAIR_US if is_paired else 0)
     )
 
 
-def hopper_rows(kv_format: str, shape: Shape, machine: Machine) -> list[HopperRow]:
+def hopper_rows(kv_format: str, shape: Shape, device_info: DeviceInfo) -> list[HopperRow]:
     """The rows worth trying, the likeliest to be fastest first."""
-    counts = _program_counts(shape, machine)
-    counts.sort(key=lambda programs: _estimated_us(programs, kv_format, shape, machine))
+    counts = _program_counts(shape, device_info)
+    counts.sort(key=lambda programs: _estimated_us(programs, kv_format, shape, device_info))
     counts.append(max(counts[0] // 2, 1))
     return [HopperRow(kv_format=kv_format, programs=count, stages=stages) for stages in (2, 3) for count in counts]

@@ -4,7 +4,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from mixed_mla.kernels.common.params import Call, Variant
+from mixed_mla.kernels.common.params import KernelParams, Variant
 from mixed_mla.kernels.portable.loop import merge_kernel, portable_kernel
 
 
@@ -16,11 +16,11 @@ def kernel_of(variant: Variant) -> triton.JITFunction:
     return merge_kernel if variant.kernel == "merge" else portable_kernel
 
 
-def _argument_types(variant: Variant) -> Call:
+def _argument_types(variant: Variant) -> KernelParams:
     """Each field's type, and a number that divides it (for a pointer, in bytes)."""
     scale_alignment = 8 if variant.scales_aligned else 1
     indices, number = ("*i32", 4), ("i32", 1)
-    return Call(
+    return KernelParams(
         q=(f"*{variant.q_type}", 16),
         kv=("*u8", 16),
         kv_scale=("*u8", scale_alignment) if variant.cache == "mxfp4" else ("*fp32", 4),
@@ -73,7 +73,7 @@ def compile_variant(variant: Variant) -> CompiledKernel:
         source_type = GluonASTSource
     source = source_type(
         kernel,
-        signature={"call": Call(*(name for name, _ in types)), "V": "constexpr"},
+        signature={"params": KernelParams(*(name for name, _ in types)), "V": "constexpr"},
         constexprs={"V": variant},
         attrs={(0, i): [["tt.divisibility", divisor]] for i, (_, divisor) in enumerate(types) if divisor > 1},
     )

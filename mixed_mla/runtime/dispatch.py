@@ -8,23 +8,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mixed_mla.backends.aiter_backend import aiter_objection, run_aiter
+from mixed_mla.backends.aiter_backend import aiter_unsupported_reason, run_aiter
 from mixed_mla.backends.torch_backend import run_torch
-from mixed_mla.device import Machine, machine_of
+from mixed_mla.device import DeviceInfo, describe_device
 from mixed_mla.heuristics.defaults import default_row, portable_row
 from mixed_mla.problem import Problem, Shape
 from mixed_mla.rows import BACKENDS, HopperRow, Row, TorchRow, TritonRow, check_row
-from mixed_mla.runtime.workspace import Scratch
+from mixed_mla.runtime.workspace import Workspace
 
 
 class _TritonEntries(NamedTuple):
-    objection: Callable[[Problem, Any], str | None]
+    reason: Callable[[Problem, Any], str | None]
     run: Callable[..., None]
     bind: Callable[[Problem, Any], Callable[..., None]]
 
 
-def preferred_backend(machine: Machine) -> str:
-    return "torch" if machine.arch == "cpu" else "aiter" if machine.is_amd else "triton"
+def preferred_backend(device_info: DeviceInfo) -> str:
+    return "torch" if device_info.arch == "cpu" else "aiter" if device_info.is_amd else "triton"
 
 
 def resolve_row(problem: Problem, backend: str, listed: Row | None = None, *, forced: bool = False) -> Row:
@@ -32,23 +32,23 @@ def resolve_row(problem: Problem, backend: str, listed: Row | None = None, *, fo
 
     A forced backend raises instead of giving way.
     """
-    machine = machine_of(problem.q.device)
+    device_info = describe_device(problem.q.device)
     reasons: tuple[str, ...] = ()
     for candidate in BACKENDS[BACKENDS.index(backend) :]:
-        row = listed or _rule_row(candidate, problem.kv_format, problem.shape, machine)
-        objection = row_objection(problem, row)
-        if objection and isinstance(row, HopperRow):
-            _log_giving_way("the portable loop", (f"the Hopper loop ({objection})",))
-            row = _portable_rule_row(problem.kv_format, problem.shape, machine)
-            objection = row_objection(problem, row)
-        if not objection:
+        row = listed or _heuristic_row(candidate, problem.kv_format, problem.shape, device_info)
+        reason = unsupported_reason(problem, row)
+        if reason and isinstance(row, HopperRow):
+            _log_fallback("the portable loop", (f"the Hopper loop ({reason})",))
+            row = _portable_heuristic_row(problem.kv_format, problem.shape, device_info)
+            reason = unsupported_reason(problem, row)
+        if not reason:
             break
         if forced:
-            raise ValueError(f"the {backend} backend was forced but cannot run this call: {objection}")
-        reasons += (f"{candidate} ({objection})",)
+            raise ValueError(f"the {backend} backend was forced but cannot run this call: {reason}")
+        reasons += (f"{candidate} ({reason})",)
         listed = None
     if reasons:
-        _log_giving_way(row.backend, reasons)
+        _log_fallback(row.backend, reasons)
     return row
 
 
@@ -57,26 +57,26 @@ def require_row(problem: Problem, row: Row) -> Row:
     check_row(row)
     if row.kv_format != problem.kv_format:
         raise ValueError(f"row.kv_format must be {problem.kv_format!r}, like the cache, got {row.kv_format!r}")
-    if objection := row_objection(problem, row):
-        raise ValueError(f"row {row} cannot run this call: {objection}")
+    if reason := unsupported_reason(problem, row):
+        raise ValueError(f"row {row} cannot run this call: {reason}")
     return row
 
 
-def row_objection(problem: Problem, row: Row) -> str | None:
+def unsupported_reason(problem: Problem, row: Row) -> str | None:
     """Why a row cannot run a problem on this machine, or None if it can."""
     if isinstance(row, TorchRow):
         return None
     if isinstance(row, (TritonRow, HopperRow)):
         entries = _triton_entries()
-        return entries if isinstance(entries, str) else entries.objection(problem, row)
-    machine = machine_of(problem.q.device)
-    if objection := aiter_objection(problem, row, machine):
-        return objection
-    objection = row_objection(problem, _guard_row(problem.kv_format, problem.shape, machine))
-    return objection and f"it needs the Triton backend too, and {objection}"
+        return entries if isinstance(entries, str) else entries.reason(problem, row)
+    device_info = describe_device(problem.q.device)
+    if reason := aiter_unsupported_reason(problem, row, device_info):
+        return reason
+    reason = unsupported_reason(problem, _guard_row(problem.kv_format, problem.shape, device_info))
+    return reason and f"it needs the Triton backend too, and {reason}"
 
 
-def run_problem(problem: Problem, row: Row, scratch_for: Callable[[torch.device], Scratch]) -> None:
+def run_problem(problem: Problem, row: Row, workspace_for: Callable[[torch.device], Workspace]) -> None:
     """Fill the problem's outputs with a row that has no objection to it."""
     out = problem.out
     if out.numel() == 0:
@@ -86,15 +86,15 @@ def run_problem(problem: Problem, row: Row, scratch_for: Callable[[torch.device]
     device = out.device
     if out.is_cuda and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):  # Triton and aiter launch on the current device
-            return run_problem(problem, row, scratch_for)
-    entries, scratch = _triton_entries(), scratch_for(device)
+            return run_problem(problem, row, workspace_for)
+    entries, workspace = _triton_entries(), workspace_for(device)
     assert not isinstance(entries, str)
     if isinstance(row, (TritonRow, HopperRow)):
-        return entries.run(problem, row, scratch)
+        return entries.run(problem, row, workspace)
     # aiter answers for a uniform batch. Only the device can tell whether this one is, and redo it if not.
-    machine = machine_of(device)
-    run_aiter(problem, row, scratch, machine)
-    entries.run(problem, _guard_row(problem.kv_format, problem.shape, machine), scratch, unless_uniform=True)
+    device_info = describe_device(device)
+    run_aiter(problem, row, workspace, device_info)
+    entries.run(problem, _guard_row(problem.kv_format, problem.shape, device_info), workspace, unless_uniform=True)
 
 
 def bind_problem(problem: Problem, row: Row) -> Callable[..., None] | None:
@@ -110,21 +110,21 @@ def bind_problem(problem: Problem, row: Row) -> Callable[..., None] | None:
 def _triton_entries() -> _TritonEntries | str:
     """The Triton backend, or why it is absent."""
     try:
-        from mixed_mla.backends.triton_backend import bind_triton, run_triton, triton_objection
+        from mixed_mla.backends.triton_backend import bind_triton, run_triton, triton_unsupported_reason
     except ImportError as error:
         return f"Triton cannot be imported: {error}"
-    return _TritonEntries(triton_objection, run_triton, bind_triton)
+    return _TritonEntries(triton_unsupported_reason, run_triton, bind_triton)
 
 
-_rule_row = functools.lru_cache(maxsize=1024)(default_row)
-_portable_rule_row = functools.lru_cache(maxsize=1024)(portable_row)
+_heuristic_row = functools.lru_cache(maxsize=1024)(default_row)
+_portable_heuristic_row = functools.lru_cache(maxsize=1024)(portable_row)
 
 
 @functools.lru_cache(maxsize=64)
-def _guard_row(kv_format: str, shape: Shape, machine: Machine) -> TritonRow:
-    return dataclasses.replace(portable_row(kv_format, shape, machine), merge="last")
+def _guard_row(kv_format: str, shape: Shape, device_info: DeviceInfo) -> TritonRow:
+    return dataclasses.replace(portable_row(kv_format, shape, device_info), merge="last")
 
 
 @functools.lru_cache(maxsize=64)  # so that each line is logged once
-def _log_giving_way(backend: str, reasons: tuple[str, ...]) -> None:
+def _log_fallback(backend: str, reasons: tuple[str, ...]) -> None:
     logging.getLogger("mixed_mla").warning("mixed-mla: using %s instead of %s", backend, " or ".join(reasons))

@@ -12,9 +12,9 @@ import torch
 from mixed_mla.problem import Problem
 from mixed_mla.rows import Row
 from mixed_mla.runtime.dispatch import bind_problem, run_problem
-from mixed_mla.runtime.workspace import Scratch
+from mixed_mla.runtime.workspace import Workspace
 
-MOST_WARM_CALLS = 1024
+MAX_WARM_CALLS = 1024
 
 
 class _WarmCall(NamedTuple):
@@ -31,7 +31,7 @@ def run_call(
     tensors: tuple[Any, ...],
     settings: tuple[Any, ...],
     prepare: Callable[[], tuple[Problem, Row]],
-    scratch_for: Callable[[torch.device], Scratch],
+    workspace_for: Callable[[torch.device], Workspace],
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The output and LSE. `prepare` checks the arguments and chooses the row, and may depend on nothing else.
 
@@ -48,9 +48,9 @@ def run_call(
         key = warm = None
     if warm is None or (warm.device.index is not None and warm.device.index != torch.cuda.current_device()):
         problem, row = prepare()
-        run_problem(problem, row, scratch_for)
+        run_problem(problem, row, workspace_for)
         if key and not warm and (launch := bind_problem(problem, row)):
-            if len(warm_calls) >= MOST_WARM_CALLS:
+            if len(warm_calls) >= MAX_WARM_CALLS:
                 warm_calls.clear()
             warm_calls[key] = _WarmCall(launch, problem.out.device, tuple(problem.out.shape), problem.lse is not None)
         return problem.out, problem.lse
@@ -58,5 +58,5 @@ def run_call(
     if out is None:
         out = q.new_empty(*warm.out_size)
     lse = q.new_empty(warm.out_size[:-1], dtype=torch.float32) if warm.has_lse else None
-    warm.launch(q, kv, kv_scale, first_index, second_index, out, lse, scratch_for(warm.device))
+    warm.launch(q, kv, kv_scale, first_index, second_index, out, lse, workspace_for(warm.device))
     return out, lse

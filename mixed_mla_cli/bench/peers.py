@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from mixed_mla.device import Machine
+from mixed_mla.device import DeviceInfo
 from mixed_mla.formats.codecs import quantize_fp8
 from mixed_mla.problem import KEY_WIDTH, ROPE_WIDTH, VALUE_WIDTH
 from mixed_mla_cli.bench.interfaces import plan_pages
@@ -92,6 +92,6 @@ FLASHINFER = Peer("flashinfer", "bf16", _prepare_flashinfer)
 AITER = Peer("aiter", "fp8", _prepare_aiter)
 
 
-def installed_peer(machine: Machine) -> Peer | None:
-    peer = AITER if machine.is_amd else FLASHINFER
-    return peer if machine.arch != "cpu" and find_spec(peer.name) else None
+def installed_peer(device_info: DeviceInfo) -> Peer | None:
+    peer = AITER if device_info.is_amd else FLASHINFER
+    return peer if device_info.arch != "cpu" and find_spec(peer.name) else None

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from mixed_mla.device import Machine
+from mixed_mla.device import DeviceInfo
 
 
 @dataclass
@@ -110,12 +110,12 @@ def format_geomean(series: str, times: dict[str, float]) -> str:
     return f"Geomean, {series}: {median:.1f} us (of the means, {times['mean_us']:.1f}), {', '.join(ratios)}"
 
 
-def write_json(path: Path, machine: Machine, settings: dict[str, Any], results: list[Result]) -> None:
+def write_json(path: Path, device_info: DeviceInfo, settings: dict[str, Any], results: list[Result]) -> None:
     modules = [name for name in ("torch", "triton", "flashinfer", "aiter") if name in sys.modules]
     versions = {name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in modules}
     report: dict[str, Any] = {
         "date": datetime.datetime.now(datetime.UTC).date().isoformat(),
-        "machine": machine._asdict(),
+        "machine": device_info._asdict(),
         "versions": {"python": platform.python_version(), **versions},
         **settings,
         "results": [asdict(result, dict_factory=_without_nan) | {"series": result.series} for result in results],

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mixed_mla.device import machine_of
+from mixed_mla.device import describe_device
 from mixed_mla.heuristics.defaults import default_row
 from mixed_mla.rows import Row
 from mixed_mla.runtime.dispatch import preferred_backend
@@ -50,10 +50,10 @@ class Bench:
         self.submission = Submission(self.project, args.file)
         self.submission.force(args.backend, args.kv_format[0])
         self.device = self.project.utils.get_device()
-        self.machine = machine_of(self.device)
+        self.device_info = describe_device(self.device)
         repeats = args.repeats or (30 if self.device.type == "cuda" else 5)
         self.stopwatch = Stopwatch(self.device, self.project.utils.clear_l2_cache_large, repeats)
-        self.peer = None if args.no_peer else installed_peer(self.machine)
+        self.peer = None if args.no_peer else installed_peer(self.device_info)
         self.floors: dict[int, tuple[float, float]] = {}
 
     def measure(self, workload: Workload) -> Iterator[Result]:
@@ -76,15 +76,15 @@ class Bench:
         for name in self.args.interface:
             yield from (f"{name}:{size}" for size in self.args.page_size) if name == "decode_paged" else [name]
 
-    def _rule_row(self, result: Result, workload: Workload) -> Row:
-        backend = self.args.backend or preferred_backend(self.machine)
-        return default_row(backend, result.forced_format or "fp8", workload.shape, self.machine)
+    def _heuristic_row(self, result: Result, workload: Workload) -> Row:
+        backend = self.args.backend or preferred_backend(self.device_info)
+        return default_row(backend, result.forced_format or "fp8", workload.shape, self.device_info)
 
     def _prepare(self, result: Result, workload: Workload, data: Input) -> tuple[Call, Any]:
         """The call to time, and the row that it runs if that is known."""
         if result.interface == "custom_kernel":
             return functools.partial(self.submission.module.custom_kernel, data), self.submission.row_for(data)
-        rule_row = self._rule_row(result, workload)
+        rule_row = self._heuristic_row(result, workload)
         kv_format, row = rule_row.kv_format, rule_row if self.args.backend else None
         name, _, page_size = result.interface.partition(":")
         call = paged_call(data, kv_format, row, int(page_size)) if page_size else ragged_call(data, kv_format, row)
@@ -94,7 +94,7 @@ class Bench:
         call, row = self._prepare(result, workload, data)
         accuracy = accuracy_of(row)
         if row is None and result.interface != "custom_kernel":  # the library chooses its own row, by the rule
-            accuracy = accuracy_of(self._rule_row(result, workload))
+            accuracy = accuracy_of(self._heuristic_row(result, workload))
         output = call().flatten(0, 1) if result.interface.startswith("decode_paged") else call()
         verdict = self.project.reference.check_error(data, output, *accuracy)
         result.row, result.kv_format, result.error = row and repr(row), verdict.kv_format, verdict.error
@@ -149,7 +149,7 @@ def run(args: argparse.Namespace) -> int:
         args.json.parent.mkdir(parents=True, exist_ok=True)
     peer = f"{bench.peer.name}, {bench.peer.kv_format} cache" if bench.peer else "none"
     print(bench.submission.origin)
-    print(f"Device: {bench.machine.name}. Peer: {peer}. Shapes: {len(workloads)}.")
+    print(f"Device: {bench.device_info.name}. Peer: {peer}. Shapes: {len(workloads)}.")
     print(report.HEADER, flush=True)
     results = []
     for workload in workloads:
@@ -158,7 +158,7 @@ def run(args: argparse.Namespace) -> int:
             print(report.format_result(result), flush=True)
         if args.json:  # after each shape, so that an interrupted run keeps what it has
             settings = {"backend": args.backend, "repeats": bench.stopwatch.repeats, "seed": args.seed}
-            report.write_json(args.json, bench.machine, settings, results)
+            report.write_json(args.json, bench.device_info, settings, results)
     for series, times in report.geomeans(results).items():
         print(report.format_geomean(series, times))
     return int(any(result.failure for result in results))

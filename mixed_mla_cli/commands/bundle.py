@@ -17,7 +17,7 @@ from mixed_mla_cli.files import replacing
 from mixed_mla_cli.project import Project, load_project
 
 _LEADERBOARD, _GPU = "amd-mixed-mla", "MI355X"
-_MOST_BYTES = 1_000_000
+_MAX_BYTES = 1_000_000
 _BANNED_WORD = "stream"  # the runner's way of banning work on side streams
 _TRIAL_SECONDS = 600
 
@@ -59,8 +59,8 @@ def bundle_source(folder: Path, backend: str | None = None, kv_format: str | Non
     """The bundle's text, which keeps the runner's rules."""
     constants = {name: value for name, value in (("BACKEND", backend), ("KV_FORMAT", kv_format)) if value}
     source = _HEADER + flatten(folder, constants)
-    if (size := len(source.encode())) > _MOST_BYTES:
-        raise CommandError(f"the runner takes at most {_MOST_BYTES:,} bytes, and the bundle has {size:,}")
+    if (size := len(source.encode())) > _MAX_BYTES:
+        raise CommandError(f"the runner takes at most {_MAX_BYTES:,} bytes, and the bundle has {size:,}")
     for line in source.splitlines():
         if _BANNED_WORD in line.lower():
             raise CommandError(f"the runner refuses the letters {_BANNED_WORD!r}, even in a comment: {line.strip()}")

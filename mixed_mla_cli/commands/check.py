@@ -4,7 +4,7 @@ import argparse
 import copy
 from dataclasses import dataclass
 
-from mixed_mla.device import machine_of
+from mixed_mla.device import describe_device
 from mixed_mla_cli import options
 from mixed_mla_cli.errors import describe_error
 from mixed_mla_cli.probes import probe_tokens
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     workloads = chosen_workloads(args, device, TEST_SHAPES)
     probes = args.probes or (512 if device.type == "cuda" else 64)
     print(submission.origin)
-    print(f"Device: {machine_of(device).name}")
+    print(f"Device: {describe_device(device).name}")
     print(_Line("shape", "backend", "cache", "error", "tokens probed", "verdict"), flush=True)
     failures = 0
     for workload in workloads:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 
 from mixed_mla.backends.triton_backend import variants_for
-from mixed_mla.device import KNOWN_MACHINES, Machine
+from mixed_mla.device import KNOWN_DEVICES, DeviceInfo
 from mixed_mla.heuristics.defaults import default_row, portable_row
 from mixed_mla.kernels.common.params import Variant
 from mixed_mla.problem import Shape
@@ -21,7 +21,7 @@ from mixed_mla_cli.errors import CommandError
 from mixed_mla_cli.project import load_project
 from mixed_mla_cli.workloads import RANKED_SHAPES, parse_workload
 
-_MOST_VARIANTS = 4  # the runner takes 30-60 s to compile each, and ends a run after 900 s
+_MAX_VARIANTS = 4  # the runner takes 30-60 s to compile each, and ends a run after 900 s
 _QUANTISER_KERNELS = 2  # one finds Q's peak, and one rounds Q to FP8 for aiter
 
 
@@ -40,30 +40,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dir", type=Path, help="the folder with submission.py and configs.py (default: this one)")
 
 
-def choose_rows(table: Mapping[tuple[int, int], Row], kv_format: str | None, machine: Machine) -> list[Choice]:
+def choose_rows(table: Mapping[tuple[int, int], Row], kv_format: str | None, device_info: DeviceInfo) -> list[Choice]:
     """For the leaderboard's shapes and any others in the table."""
     ranked = {parse_workload(text).shape[:2] for text in RANKED_SHAPES.split(",")}
     choices = []
     for key in sorted(ranked | set(table)):
         shape, listed = Shape(*key), table.get(key)
-        backend = listed.backend if listed else preferred_backend(machine)
+        backend = listed.backend if listed else preferred_backend(device_info)
         cache = kv_format or (listed.kv_format if listed else "fp8")
         if listed and listed.kv_format != cache:
             listed = None
-        row = listed if listed and backend == "triton" else default_row("triton", cache, shape, machine)
+        row = listed if listed and backend == "triton" else default_row("triton", cache, shape, device_info)
         assert isinstance(row, (TritonRow, HopperRow))
-        gives_way = backend == "aiter" and cache == "mxfp4"
-        unforced = row if gives_way else listed or default_row(backend, cache, shape, machine)
+        falls_back = backend == "aiter" and cache == "mxfp4"
+        unforced = row if falls_back else listed or default_row(backend, cache, shape, device_info)
         choices.append(Choice(shape, row, row is listed, unforced))
     return choices
 
 
-def variants_of(row: Row, shape: Shape, machine: Machine) -> tuple[Variant, ...]:
+def variants_of(row: Row, shape: Shape, device_info: DeviceInfo) -> tuple[Variant, ...]:
     """An aiter row has one too: the launch that follows it, to redo a batch that was not uniform."""
     if isinstance(row, AiterRow):
-        guard = replace(portable_row(row.kv_format, shape, machine), merge="last")
-        return tuple(replace(variant, unless_uniform=True) for variant in variants_for(guard, shape, machine))
-    return variants_for(row, shape, machine) if isinstance(row, (TritonRow, HopperRow)) else ()
+        guard = replace(portable_row(row.kv_format, shape, device_info), merge="last")
+        return tuple(replace(variant, unless_uniform=True) for variant in variants_for(guard, shape, device_info))
+    return variants_for(row, shape, device_info) if isinstance(row, (TritonRow, HopperRow)) else ()
 
 
 def _title(variant: Variant) -> str:
@@ -127,24 +127,26 @@ def _report(variant: Variant) -> bool:
 def _print_count(command: str, variants: Iterable[Variant], others: int = 0) -> None:
     count = len(set(variants)) + others
     remark = f", of which {others} quantise Q" if others else ""
-    if count > _MOST_VARIANTS:
-        remark += f"; more than {_MOST_VARIANTS} may time out on the leaderboard"
+    if count > _MAX_VARIANTS:
+        remark += f"; more than {_MAX_VARIANTS} may time out on the leaderboard"
     print(f"Kernel variants in `{command}`: {count}{remark}")
 
 
 def run(args: argparse.Namespace) -> int:
     if triton.knobs.runtime.interpret:
         raise CommandError("expected TRITON_INTERPRET to be unset, since the interpreter compiles nothing; it is set")
-    machine, project = KNOWN_MACHINES[args.target], load_project(args.dir)
+    device_info, project = KNOWN_DEVICES[args.target], load_project(args.dir)
     tables = project.configs.TABLES
-    choices = choose_rows(tables.get(table_name_for(machine, tuple(tables)), {}), args.kv_format, machine)
-    forced = [variant for choice in choices for variant in variants_of(choice.row, choice.shape, machine)]
-    unforced = [variant for choice in choices for variant in variants_of(choice.unforced, choice.shape, machine)]
+    choices = choose_rows(tables.get(table_name_for(device_info, tuple(tables)), {}), args.kv_format, device_info)
+    forced = [variant for choice in choices for variant in variants_of(choice.row, choice.shape, device_info)]
+    unforced = [variant for choice in choices for variant in variants_of(choice.unforced, choice.shape, device_info)]
     numbers = {variant: number for number, variant in enumerate(dict.fromkeys(forced + unforced), 1)}
 
-    print(f"Table: {project.table_path}\nTarget: {machine.arch} ({machine.name}), Triton {triton.__version__}\n")
+    print(
+        f"Table: {project.table_path}\nTarget: {device_info.arch} ({device_info.name}), Triton {triton.__version__}\n"
+    )
     for shape, row, is_listed, _ in choices:
-        kernels = " ".join(f"[{numbers[variant]}]" for variant in variants_of(row, shape, machine))
+        kernels = " ".join(f"[{numbers[variant]}]" for variant in variants_of(row, shape, device_info))
         print(f"{shape[:2]}: {row},  # {'table' if is_listed else 'rule'} {kernels}")
     failures = 0
     for variant, number in numbers.items():

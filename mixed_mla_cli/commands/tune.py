@@ -8,10 +8,10 @@ import time
 import torch
 
 from mixed_mla.api.checks import competition_problem, competition_shape
-from mixed_mla.device import Machine, machine_of
+from mixed_mla.device import DeviceInfo, describe_device
 from mixed_mla.heuristics.defaults import candidate_rows
 from mixed_mla.rows import BACKENDS, HopperRow, Row, TritonRow, table_name_for
-from mixed_mla.runtime.dispatch import row_objection
+from mixed_mla.runtime.dispatch import unsupported_reason
 from mixed_mla_cli import options
 from mixed_mla_cli.bench.timing import Stopwatch
 from mixed_mla_cli.errors import CommandError
@@ -36,7 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--verbose", action="store_true", help="list each finalist's time")
 
 
-def _plan(project: Project, args: argparse.Namespace, workload: Workload, machine: Machine, bound: float) -> list[Row]:
+def _plan(
+    project: Project, args: argparse.Namespace, workload: Workload, device_info: DeviceInfo, bound: float
+) -> list[Row]:
     """The row that runs now, and then the others worth trying: all on one cache, and able to run here."""
     data = workload.generate(project, args.seed)
     try:
@@ -45,22 +47,22 @@ def _plan(project: Project, args: argparse.Namespace, workload: Workload, machin
         raise CommandError(str(error)) from error
     problem = competition_problem(data, competition_shape(data), current.kv_format)
     # On a GPU, torch is never the fastest.
-    backends = [args.backend] if args.backend else [current.backend] if machine.arch == "cpu" else BACKENDS[:2]
-    rows = [row for name in backends for row in candidate_rows(name, current.kv_format, workload.shape, machine)]
+    backends = [args.backend] if args.backend else [current.backend] if device_info.arch == "cpu" else BACKENDS[:2]
+    rows = [row for name in backends for row in candidate_rows(name, current.kv_format, workload.shape, device_info)]
     return [
         current,
-        *(row for row in rows if row.error_bound <= bound and not (row.fault or row_objection(problem, row))),
+        *(row for row in rows if row.error_bound <= bound and not (row.fault or unsupported_reason(problem, row))),
     ]
 
 
-def _keep_compiled(plans: dict[Workload, list[Row]], machine: Machine, jobs: int, deadline: float) -> None:
+def _keep_compiled(plans: dict[Workload, list[Row]], device_info: DeviceInfo, jobs: int, deadline: float) -> None:
     """Compile the Triton rows' kernels, and drop the candidates whose kernels are not ready."""
     from mixed_mla.backends.triton_backend import variants_for
     from mixed_mla.kernels.common.params import Variant
     from mixed_mla_cli.compiler.precompile import precompile
 
     def needs(row: Row, workload: Workload) -> tuple[Variant, ...]:
-        return variants_for(row, workload.shape, machine) if isinstance(row, TritonRow | HopperRow) else ()
+        return variants_for(row, workload.shape, device_info) if isinstance(row, TritonRow | HopperRow) else ()
 
     # By rank, so that every shape has its likeliest rows if time runs out.
     ranked = [(rank, needs(row, workload)) for workload, rows in plans.items() for rank, row in enumerate(rows)]
@@ -106,18 +108,18 @@ def run(args: argparse.Namespace) -> int:
     submission = Submission(project, None)
     submission.force(args.backend, args.kv_format)
     device = project.utils.get_device()
-    machine = machine_of(device)
+    device_info = describe_device(device)
     workloads = chosen_workloads(args, device, RANKED_SHAPES)
     if ragged := [workload.name for workload in workloads if workload.is_ragged]:
         raise CommandError(f"--shapes: expected BATCHxLENGTH, as the table's keys are, got {ragged[0]}")
-    gpu = table_name_for(machine, tuple(project.configs.TABLES)) or machine.name
-    bound = _ERROR_BOUNDS[args.max_error or ("5" if machine.is_amd else "0.5")]
+    gpu = table_name_for(device_info, tuple(project.configs.TABLES)) or device_info.name
+    bound = _ERROR_BOUNDS[args.max_error or ("5" if device_info.is_amd else "0.5")]
     print(f"# {submission.origin}", flush=True)
 
-    plans = {workload: _plan(project, args, workload, machine, bound) for workload in workloads}
+    plans = {workload: _plan(project, args, workload, device_info, bound) for workload in workloads}
     if device.type == "cuda" and args.backend != "torch":
         jobs = args.jobs or min(len(os.sched_getaffinity(0)), 16)
-        _keep_compiled(plans, machine, jobs, deadline - args.budget / 3)
+        _keep_compiled(plans, device_info, jobs, deadline - args.budget / 3)
 
     stopwatch = Stopwatch(device, project.utils.clear_l2_cache_large, args.repeats)
     chosen = {}

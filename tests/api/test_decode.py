@@ -11,7 +11,7 @@ from cases import assert_correct, make_case, same_bits
 import mixed_mla
 from mixed_mla import TorchRow, TritonRow
 from mixed_mla.backends import torch_backend
-from mixed_mla.runtime import stream_workspace as stream_scratch
+from mixed_mla.runtime import stream_workspace
 
 LAYOUTS = pytest.mark.parametrize("page_size", [None, 16], ids=["ragged", "paged"])
 FEATURES = {
@@ -149,12 +149,12 @@ def test_scratch_stays_bounded_over_many_streams():
     case = make_case([3000, 70], device="cuda")
     expected, outs = case.call(), []
     torch.cuda.synchronize()
-    for _ in range(2 * stream_scratch.MOST_SCRATCHES):
+    for _ in range(2 * stream_workspace.MAX_WORKSPACES):
         with torch.cuda.stream(torch.cuda.Stream()):
             outs.append(case.call())
     torch.cuda.synchronize()
     assert all(same_bits(out, expected) for out in outs)
-    assert stream_scratch._kept_scratch.cache_info().currsize == stream_scratch.MOST_SCRATCHES
+    assert stream_workspace._kept_workspace.cache_info().currsize == stream_workspace.MAX_WORKSPACES
 
 
 def test_the_documented_examples_run():

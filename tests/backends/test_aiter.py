@@ -17,7 +17,7 @@ import configs
 import submission
 from mixed_mla import AiterPersistentRow, AiterSplitRow, HopperRow, TorchRow, TritonRow
 from mixed_mla.backends import aiter_backend
-from mixed_mla.device import Machine
+from mixed_mla.device import DeviceInfo
 from mixed_mla.runtime import dispatch
 
 ROWS = [
@@ -39,8 +39,10 @@ def double(request, monkeypatch, device):
         pytest.skip("the double would clash with a real aiter")
     pytest.importorskip("triton")
     for module in (dispatch, submission):
-        monkeypatch.setattr(module, "machine_of", lambda _: Machine("AMD Instinct MI355X", "gfx950", aiter_double.CUS))
-    dispatch._log_giving_way.cache_clear()
+        monkeypatch.setattr(
+            module, "describe_device", lambda _: DeviceInfo("AMD Instinct MI355X", "gfx950", aiter_double.CUS)
+        )
+    dispatch._log_fallback.cache_clear()
     yield aiter_double.install(getattr(request, "param", "pinned"))
     aiter_double.uninstall()
 
@@ -181,7 +183,7 @@ def test_a_warm_call_makes_these_launches_and_no_sync(double, row, batch, expect
 
 
 def test_the_least_recently_used_plan_is_dropped(double, device, monkeypatch):
-    monkeypatch.setattr(aiter_backend, "_AITER_MOST_PLANS", 2)
+    monkeypatch.setattr(aiter_backend, "_AITER_MAX_PLANS", 2)
     for kv_len, plans_made in ((256, 1), (257, 2), (256, 2), (258, 3), (256, 3), (257, 4)):
         submission.run_row(uniform_case([kv_len], device).competition_data(), ROWS[0])
         assert double.launches.count("plan") == plans_made

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from mixed_mla import TorchRow, TritonRow, quantize_fp8, quantize_mxfp4
 from mixed_mla.api import decode as library
-from mixed_mla.runtime.workspace import Scratch
+from mixed_mla.runtime.workspace import Workspace
 
 PAGE_SIZE = 16
 PAIRS = [(kv_format, layout) for kv_format in ("bf16", "fp8", "mxfp4") for layout in ("ragged", "paged")]
@@ -99,11 +99,11 @@ def test_queries_that_are_uneven_absent_or_unowned(target):
 
 def test_old_scratch_is_never_read(target, monkeypatch):
     case = target.case([target.long, 3, target.long // 2], heads=3)
-    scratch = Scratch(case.q.device)
-    for buffer in vars(scratch).values():
+    workspace = Workspace(case.q.device)
+    for buffer in vars(workspace).values():
         if torch.is_tensor(buffer) and buffer.is_floating_point():
             buffer.view(torch.uint8).fill_(0xFF)  # NaN in every float type
-    monkeypatch.setattr(library, "scratch_for_stream", lambda device: scratch)
+    monkeypatch.setattr(library, "workspace_for_stream", lambda device: workspace)
     target.check(case)
 
 

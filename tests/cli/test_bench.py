@@ -23,7 +23,7 @@ def bench(capsys, tmp_path, *arguments):
 
 
 def use_peer(monkeypatch, prepare):
-    monkeypatch.setattr(bench_command, "installed_peer", lambda machine: peers.Peer("rival", "fp8", prepare))
+    monkeypatch.setattr(bench_command, "installed_peer", lambda device_info: peers.Peer("rival", "fp8", prepare))
 
 
 @pytest.fixture

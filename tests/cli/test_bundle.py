@@ -88,7 +88,7 @@ def test_bundles_kernels_compile_for_gfx950(tmp_path, monkeypatch):
     script = """
 import submission as bundle
 
-machine, shape = bundle.Machine("AMD Instinct MI355X", "gfx950", 256), bundle.Shape(32, 8192)
+machine, shape = bundle.DeviceInfo("AMD Instinct MI355X", "gfx950", 256), bundle.Shape(32, 8192)
 row = bundle.default_row("triton", "fp8", shape, machine)
 for variant in bundle.plan_variants(row, shape, bundle.Variant("portable", "gfx950", "e4m3fn")):
     print(bundle.compile_variant(variant).asm["amdgcn"])

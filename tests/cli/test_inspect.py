@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 from cli_support import ROOT, copy_project
 
-from mixed_mla.device import KNOWN_MACHINES
+from mixed_mla.device import KNOWN_DEVICES
 from mixed_mla.kernels.common.params import Variant
 from mixed_mla.rows import AiterSplitRow, TritonRow
 from mixed_mla_cli.commands.inspect import choose_rows
@@ -129,9 +129,9 @@ def test_a_compiler_failure_is_reported_in_a_line(monkeypatch, compiler, message
 
 def test_table_rows_count_where_backend_and_format_agree():
     mine, aiter = TritonRow(programs=7), AiterSplitRow(splits=16)
-    table, machine = {(4, 1024): aiter, (5, 500): mine}, KNOWN_MACHINES["gfx950"]
-    choices = {choice.shape[:2]: choice for choice in choose_rows(table, None, machine)}
+    table, device_info = {(4, 1024): aiter, (5, 500): mine}, KNOWN_DEVICES["gfx950"]
+    choices = {choice.shape[:2]: choice for choice in choose_rows(table, None, device_info)}
     assert len(choices) == 9
     assert [choice.row for choice in choices.values() if choice.is_listed] == [mine]
     assert choices[4, 1024].unforced == aiter
-    assert not any(choice.is_listed for choice in choose_rows(table, "bf16", machine))
+    assert not any(choice.is_listed for choice in choose_rows(table, "bf16", device_info))

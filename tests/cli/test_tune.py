@@ -8,9 +8,9 @@ import sys
 import pytest
 from cli_support import ROOT, copy_project, run_cli
 
-from mixed_mla.device import KNOWN_MACHINES
+from mixed_mla.device import KNOWN_DEVICES
 from mixed_mla.rows import HopperRow, TorchRow, TritonRow
-from mixed_mla_cli.commands import tune as tune_command
+from mixed_mla_cli.commands import tune
 from mixed_mla_cli.errors import CommandError
 from mixed_mla_cli.tuning import table_edit
 from mixed_mla_cli.tuning.search import beats, search
@@ -146,7 +146,7 @@ def test_tune_drops_a_row_whose_answer_is_wrong(capsys, tmp_path, monkeypatch):
         file.write("def run_row(data, row):\n    return answer * (1.01 if row == wrong else 1)\n")
         file.write("import reference\nanswer = reference.ref_kernel(reference.generate_input(1, 1, 64, seed=0))\n")
         file.write("from mixed_mla.rows import TritonRow\nwrong = TritonRow(programs=2)\n")
-    monkeypatch.setattr(tune_command, "candidate_rows", lambda *_: [B, C, TritonRow(programs=4, math="fp8")])
+    monkeypatch.setattr(tune, "candidate_rows", lambda *_: [B, C, TritonRow(programs=4, math="fp8")])
     run = run_cli(capsys, "tune", "--dir", tmp_path, "--shapes", "1x64", "--backend", "triton")
     assert 'dropped TritonRow(kv_format="fp8", programs=2): an error of 1.' in run.out
     assert "tried 3 of 3" in run.out  # the current row, B and C: FP8 math was not admitted
@@ -160,7 +160,7 @@ def test_only_candidates_whose_kernels_built_are_timed(monkeypatch):
     monkeypatch.setattr("mixed_mla_cli.compiler.precompile.precompile", build_all_but_three_stages)
     one, three = (TritonRow(programs=1, stages=stages) for stages in (1, 3))
     plans = {parse_workload("4x1024"): [three, A, B], parse_workload("8x1024"): [one, three, TorchRow()]}
-    tune_command._keep_compiled(plans, KNOWN_MACHINES["sm90"], jobs=1, deadline=math.inf)
+    tune._keep_compiled(plans, KNOWN_DEVICES["sm90"], jobs=1, deadline=math.inf)
     assert list(plans.values()) == [[three, A, B], [one, TorchRow()]]  # a current row is always tried
 
 
@@ -169,12 +169,12 @@ def test_the_pool_reports_which_variants_build(monkeypatch):
     script = """
 import dataclasses, time
 from mixed_mla.backends.triton_backend import variants_for
-from mixed_mla.device import KNOWN_MACHINES
+from mixed_mla.device import KNOWN_DEVICES
 from mixed_mla.problem import Shape
 from mixed_mla.rows import TritonRow
 from mixed_mla_cli.compiler.precompile import precompile
 
-good = variants_for(TritonRow(programs=8, merge="launch"), Shape(4, 1024), KNOWN_MACHINES["sm90"])[-1]
+good = variants_for(TritonRow(programs=8, merge="launch"), Shape(4, 1024), KNOWN_DEVICES["sm90"])[-1]
 bad = dataclasses.replace(good, warps=3)
 assert precompile([good], 1, deadline=0) == set()
 assert precompile([bad, good], 1, deadline=time.monotonic() + 600) == {good}

@@ -13,7 +13,7 @@ from cases import assert_correct, exact, make_case, poison, stored_keys
 from conftest import HAS_GPU
 
 from mixed_mla.backends import triton_backend
-from mixed_mla.device import CPU, KNOWN_MACHINES, Machine, machine_of
+from mixed_mla.device import CPU, KNOWN_DEVICES, DeviceInfo, describe_device
 from mixed_mla.formats.codecs import dequantize
 from mixed_mla.heuristics.portable import candidate_portable_rows, portable_row
 from mixed_mla.kernels.planning import plan_grid, plan_variants
@@ -35,8 +35,8 @@ class Path(NamedTuple):
         return make_case(kv_lens, kv_format=self.kv_format, kv_dtype=self.kv_dtype, page_size=self.page_size, **options)
 
     def run(self, case, programs=3):
-        machine = machine_of(case.q.device)
-        row = portable_row(self.kv_format, Shape(1, 1), machine)
+        device_info = describe_device(case.q.device)
+        row = portable_row(self.kv_format, Shape(1, 1), device_info)
         if self.imitate == "gfx950":
             row = TritonRow(kv_format=self.kv_format, programs=1, math=self.math)
         return case.run(dataclasses.replace(row, programs=programs, merge="last"))
@@ -48,7 +48,7 @@ class Path(NamedTuple):
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 nvidia = [pytest.mark.gpu, pytest.mark.skipif(bool(torch.version.hip), reason="needs an NVIDIA GPU")]
 needs_fn = pytest.mark.skipif(
-    HAS_GPU and machine_of(torch.device("cuda")).arch in ("sm80", "sm86", "sm87", "gfx942"), reason="needs e4m3fn"
+    HAS_GPU and describe_device(torch.device("cuda")).arch in ("sm80", "sm86", "sm87", "gfx942"), reason="needs e4m3fn"
 )
 PATHS = [
     pytest.param(Path("fp8", FN, page_size=64), id="e4m3fn"),
@@ -183,32 +183,32 @@ def test_fp8_math_is_refused_without_hardware_for_the_cache(device):
 
 RANKED = [Shape(batch, kv_len) for batch in (4, 32, 64, 256) for kv_len in (1024, 8192)]
 ODD = [Shape(0, 0), Shape(1, 1, 1, 0), Shape(1, 131072), Shape(133, 4096, 9, 3), Shape(65536, 7, 128, 8)]
-MACHINES = [*KNOWN_MACHINES.values(), CPU, Machine("RTX 4090", "sm89", 128), Machine("Radeon", "gfx1100", 48)]
+MACHINES = [*KNOWN_DEVICES.values(), CPU, DeviceInfo("RTX 4090", "sm89", 128), DeviceInfo("Radeon", "gfx1100", 48)]
 
 
-@pytest.mark.parametrize("machine", MACHINES, ids=lambda machine: machine.arch)
+@pytest.mark.parametrize("device_info", MACHINES, ids=lambda device_info: device_info.arch)
 @pytest.mark.parametrize("kv_format", KV_FORMATS)
-def test_the_rule_gives_few_kernels_and_valid_rows(machine, kv_format):
+def test_the_rule_gives_few_kernels_and_valid_rows(device_info, kv_format):
     for shape in RANKED + ODD:
-        rows = candidate_portable_rows(kv_format, shape, machine)
-        assert rows[0] == portable_row(kv_format, shape, machine)
+        rows = candidate_portable_rows(kv_format, shape, device_info)
+        assert rows[0] == portable_row(kv_format, shape, device_info)
         assert rows[0].math == "16-bit"
         for row in rows:
             check_row(row)
             assert row.kv_format == kv_format
-            assert row.merge != "wait" or machine.arch == "sm90"
-    rows = {shape: portable_row(kv_format, shape, machine) for shape in RANKED}
-    assert len({v for shape, row in rows.items() for v in triton_backend.variants_for(row, shape, machine)}) <= 4
+            assert row.merge != "wait" or device_info.arch == "sm90"
+    rows = {shape: portable_row(kv_format, shape, device_info) for shape in RANKED}
+    assert len({v for shape, row in rows.items() for v in triton_backend.variants_for(row, shape, device_info)}) <= 4
 
 
 @pytest.mark.parametrize("kv_format", KV_FORMATS)
 def test_mi355x_rows_fill_its_cus_with_shares_that_line_up(kv_format):
-    machine = KNOWN_MACHINES["gfx950"]
-    rows = {shape[:2]: portable_row(kv_format, shape, machine) for shape in RANKED}
+    device_info = KNOWN_DEVICES["gfx950"]
+    rows = {shape[:2]: portable_row(kv_format, shape, device_info) for shape in RANKED}
     for (batch, kv_len), row in rows.items():
         assert row.programs == min(256, batch * kv_len // row.tile)
-        variant = triton_backend.variants_for(row, Shape(batch, kv_len), machine)[0]
-        assert plan_grid(row.programs, variant, machine) == (1, row.programs, 1)
+        variant = triton_backend.variants_for(row, Shape(batch, kv_len), device_info)[0]
+        assert plan_grid(row.programs, variant, device_info) == (1, row.programs, 1)
     assert [key for key, row in rows.items() if row.merge == "last"] == [(64, 1024), (256, 1024)]
-    assert portable_row(kv_format, Shape(60, 4096), machine).programs == 240
-    assert portable_row(kv_format, Shape(133, 4096), machine).programs == 256
+    assert portable_row(kv_format, Shape(60, 4096), device_info).programs == 240
+    assert portable_row(kv_format, Shape(133, 4096), device_info).programs == 256

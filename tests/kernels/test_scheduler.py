@@ -8,14 +8,14 @@ from cases import assert_correct, make_case, same_bits
 
 from mixed_mla import HopperRow, TritonRow, quantize_fp8, quantize_mxfp4
 from mixed_mla.api import decode as library
-from mixed_mla.device import KNOWN_MACHINES, machine_of
+from mixed_mla.device import KNOWN_DEVICES, describe_device
 from mixed_mla.heuristics.defaults import candidate_rows, default_row
 from mixed_mla.problem import Shape
 from mixed_mla.rows import KV_FORMATS, check_row
-from mixed_mla.runtime.workspace import Scratch
+from mixed_mla.runtime.workspace import Workspace
 
-H100 = KNOWN_MACHINES["sm90"]
-IS_SM90 = torch.cuda.is_available() and machine_of(torch.device("cuda", 0)).arch == "sm90"
+H100 = KNOWN_DEVICES["sm90"]
+IS_SM90 = torch.cuda.is_available() and describe_device(torch.device("cuda", 0)).arch == "sm90"
 on_hopper = pytest.mark.skipif(
     not IS_SM90 or not pytest.importorskip("mixed_mla.backends.triton_backend").HAS_HOPPER_GLUON,
     reason="needs an sm90 GPU and Triton 3.6 or 3.7",
@@ -32,13 +32,13 @@ def uniform_case(batch, kv_len, page_size=None, **options):
 @pytest.mark.parametrize("merge", ["last", "launch", "wait"])
 def test_every_cut_in_the_interpreter(merge, monkeypatch):
     """Programs run one at a time here, so each that waits gives up, and the last arrival steps in."""
-    scratch = Scratch(torch.device("cpu"))
-    monkeypatch.setattr(library, "scratch_for_stream", lambda device: scratch)
+    workspace = Workspace(torch.device("cpu"))
+    monkeypatch.setattr(library, "workspace_for_stream", lambda device: workspace)
     cases = [uniform_case(3, 70, heads=2), uniform_case(2, 80, 16, heads=2), make_case([130, 0, 20], heads=2)]
     for case, counts in zip(cases, [(2, 4, 7), (3, 4), (3, 12)], strict=True):
         for programs in counts:
             assert_correct(case, *case.run(TritonRow(programs=programs, tile=16, merge=merge)))
-    assert not (scratch.counters[:, 0] % 2**17).any(), "a counter was left in the middle of a round"
+    assert not (workspace.counters[:, 0] % 2**17).any(), "a counter was left in the middle of a round"
 
 
 @pytest.mark.interpreter
@@ -50,7 +50,7 @@ def test_a_call_stopped_between_its_two_launches_harms_no_later_one(monkeypatch)
 
     row = TritonRow(programs=3, tile=16, merge="launch")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(portable, "merge_noted_cut", interrupt)
+        patch.setattr(portable, "merge_described_split", interrupt)
         make_case([48], heads=2).run(row)
     uncut = make_case([16, 16, 16], heads=2, seed=1)
     assert_correct(uncut, *uncut.run(row))
@@ -120,19 +120,19 @@ def test_programs_that_cannot_all_run_at_once_do_not_deadlock(monkeypatch):
 
     case = uniform_case(1, 64 * 500, device="cuda")
     usual = case.run()[0]
-    monkeypatch.setattr(triton_backend, "plan_grid", lambda programs, variant, machine: (1, programs, 1))
+    monkeypatch.setattr(triton_backend, "plan_grid", lambda programs, variant, device_info: (1, programs, 1))
     crowded = [case.run(HopperRow(programs=500))[0] for _ in range(3)]
     assert_correct(case, crowded[0])
     assert all(same_bits(out, crowded[0]) for out in crowded) and same_bits(case.run()[0], usual)
 
 
-@pytest.mark.parametrize("arch", KNOWN_MACHINES)
+@pytest.mark.parametrize("arch", KNOWN_DEVICES)
 def test_the_rule_gives_valid_rows_for_any_shape(arch):
     shapes = [Shape(0, 0), Shape(1, 1, 1), Shape(7, 3000, 37, 3), Shape(2**20, 2047, 128, 8), Shape(1, 2**31 - 2**17)]
     for shape in shapes:
         for kv_format in KV_FORMATS:
-            rows = candidate_rows("triton", kv_format, shape, KNOWN_MACHINES[arch])
-            assert rows[0] == default_row("triton", kv_format, shape, KNOWN_MACHINES[arch])
+            rows = candidate_rows("triton", kv_format, shape, KNOWN_DEVICES[arch])
+            assert rows[0] == default_row("triton", kv_format, shape, KNOWN_DEVICES[arch])
             for row in rows:
                 check_row(row)
                 assert row.kv_format == kv_format

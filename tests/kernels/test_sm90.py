@@ -13,7 +13,7 @@ backend = pytest.importorskip("mixed_mla.backends.triton_backend")
 
 VARIANTS = [
     {"cache": "e4m3fn"},
-    {"cache": "mxfp4", "rows": 32, "lanes": 2, "page_size": 1},  # the smallest ring beside the largest other buffers
+    {"cache": "mxfp4", "rows": 32, "m_blocks": 2, "page_size": 1},  # the smallest ring beside the largest other buffers
     {"cache": "bf16", "q_type": "fp16", "rows": 32, "page_size": 64},
 ]
 

@@ -43,7 +43,7 @@ def test_a_change_of_layout_or_setting_is_noticed(device):
 def test_custom_kernel_notices_a_change_of_config_or_table(device, monkeypatch):
     case = make_case([32, 32], device=device, margin=0)
     monkeypatch.setattr(submission, "TABLES", {"any": {(2, 32): ROW}})
-    monkeypatch.setattr(submission, "table_name_for", lambda machine, names: "any")
+    monkeypatch.setattr(submission, "table_name_for", lambda device_info, names: "any")
     for changed in (case, case, replace(case, sm_scale=0.01)):
         assert_correct(changed, submission.custom_kernel(changed.competition_data()))
     assert len(warm.warm_calls) == 2
@@ -53,7 +53,7 @@ def test_custom_kernel_notices_a_change_of_config_or_table(device, monkeypatch):
 
 
 def test_only_so_many_calls_are_remembered(device, monkeypatch):
-    monkeypatch.setattr(warm, "MOST_WARM_CALLS", 2)
+    monkeypatch.setattr(warm, "MAX_WARM_CALLS", 2)
     case = make_case([5], heads=1, device=device)
     for step in range(5):
         case.call(row=ROW, sm_scale=step / 10)

@@ -3,71 +3,73 @@
 import triton
 import triton.language as tl
 
-from mixed_mla.kernels.common.params import Call
-from mixed_mla.kernels.common.scheduler import Job, quotient
+from mixed_mla.kernels.common.params import KernelParams
+from mixed_mla.kernels.common.scheduler import WorkItem, quotient
 
 
 @triton.jit
-def query_pointers(call: Call, job: Job, row: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def query_pointers(params: KernelParams, work: WorkItem, row: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """The start of each of the job's rows. Those past its last repeat it, so they need no mask."""
-    row = job.first_row + tl.minimum(row, job.rows - 1)
-    token = quotient(row, call.heads)
-    head = row - token * call.heads
+    row = work.first_row + tl.minimum(row, work.rows - 1)
+    token = quotient(row, params.heads)
+    head = row - token * params.heads
     if V.page_size:
-        start = job.sequence.to(tl.int64) * call.q_batch_stride
+        start = work.sequence.to(tl.int64) * params.q_batch_stride
     else:
-        start = job.span.q_begin.to(tl.int64) * call.q_token_stride
-    return call.q + start + token.to(tl.int64) * call.q_token_stride + head.to(tl.int64) * call.q_head_stride
+        start = work.span.q_begin.to(tl.int64) * params.q_token_stride
+    return params.q + start + token.to(tl.int64) * params.q_token_stride + head.to(tl.int64) * params.q_head_stride
 
 
 @triton.jit
-def visible_keys(call: Call, job: Job, row: tl.tensor) -> tl.tensor:
+def visible_keys(params: KernelParams, work: WorkItem, row: tl.tensor) -> tl.tensor:
     """How many keys each row sees: the last query token all of them, the one before it one fewer, and so on."""
-    token = quotient(job.first_row + row, call.heads)
-    later_tokens = job.span.q_end - job.span.q_begin - 1 - token
-    return job.span.kv_len - tl.maximum(later_tokens, 0)
+    token = quotient(work.first_row + row, params.heads)
+    later_tokens = work.span.q_end - work.span.q_begin - 1 - token
+    return work.span.kv_len - tl.maximum(later_tokens, 0)
 
 
 @triton.jit
-def table_entries(call: Call, job: Job, token: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    return call.block_table + job.sequence.to(tl.int64) * call.table_stride + tl.cast(token, tl.uint32) // V.page_size
+def table_entries(params: KernelParams, work: WorkItem, token: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return (
+        params.block_table + work.sequence.to(tl.int64) * params.table_stride + tl.cast(token, tl.uint32) // V.page_size
+    )
 
 
 @triton.jit
-def pages_of(call: Call, job: Job, token: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def pages_of(params: KernelParams, work: WorkItem, token: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """Each token's page id, unchecked; 0 in the ragged layout."""
     if V.page_size:
-        return tl.load(table_entries(call, job, token, V), mask=token < job.end, other=0)
+        return tl.load(table_entries(params, work, token, V), mask=token < work.end, other=0)
     else:
         return token * 0
 
 
 @triton.jit
-def page_is_wild(call: Call, page: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def page_out_of_bounds(params: KernelParams, page: tl.tensor, V: tl.constexpr) -> tl.tensor:
     if V.page_size:
-        return page.to(tl.uint32) >= call.capacity.to(tl.uint32)
+        return page.to(tl.uint32) >= params.capacity.to(tl.uint32)
     else:
         return page != 0
 
 
 @triton.jit
-def locate_tokens(call: Call, job: Job, token: tl.tensor, page: tl.tensor, V: tl.constexpr) -> tl.tuple:
+def locate_tokens(params: KernelParams, work: WorkItem, token: tl.tensor, page: tl.tensor, V: tl.constexpr) -> tl.tuple:
     """Each token's first byte, its row of MXFP4 scales, and whether those may be read."""
-    readable = (token < job.end) & ~page_is_wild(call, page, V)
+    readable = (token < work.end) & ~page_out_of_bounds(params, page, V)
     if V.page_size:
         within = (token.to(tl.uint32) % V.page_size).to(tl.int64)
         slot = page.to(tl.int64) * V.page_size + within
-        offset = page.to(tl.int64) * call.page_stride + within * call.token_stride.to(tl.int64)
+        offset = page.to(tl.int64) * params.page_stride + within * params.token_stride.to(tl.int64)
     else:
-        slot = (job.span.kv_begin + token).to(tl.int64)
-        offset = slot * call.token_stride.to(tl.int64)
-    return call.kv + offset, call.kv_scale + slot * call.scale_stride, readable
+        slot = (work.span.kv_begin + token).to(tl.int64)
+        offset = slot * params.token_stride.to(tl.int64)
+    return params.kv + offset, params.kv_scale + slot * params.scale_stride, readable
 
 
 @triton.jit
-def tensor_scale(call: Call, V: tl.constexpr) -> tl.tensor:
+def tensor_scale(params: KernelParams, V: tl.constexpr) -> tl.tensor:
     """Real cache values over stored ones."""
     if V.is_fp8:
-        return tl.load(call.kv_scale)
+        return tl.load(params.kv_scale)
     else:
         return tl.cast(1.0, tl.float32)

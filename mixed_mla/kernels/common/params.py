@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from mixed_mla.problem import ROPE_WIDTH, VALUE_WIDTH
-from mixed_mla.runtime.workspace import SLATE_WORDS
+from mixed_mla.runtime.workspace import SYNC_SLOT_WORDS
 
 # Jit functions can read only constexpr globals.
 LATENT = tl.constexpr(VALUE_WIDTH)
 ROPE = tl.constexpr(ROPE_WIDTH)
-SLATE = tl.constexpr(SLATE_WORDS)
+SYNC_SLOT = tl.constexpr(SYNC_SLOT_WORDS)
 INFINITY = tl.constexpr(float("inf"))
 
 
@@ -24,7 +24,7 @@ class Variant:
     cache: str  # "bf16", "fp16", "e4m3fn", "e4m3fnuz" or "mxfp4"
     q_type: str = "bf16"
     rows: int = 16  # query rows (tokens x heads) that share each loaded tile
-    lanes: int = 1  # programs that read the same tiles side by side, each for its own rows
+    m_blocks: int = 1  # programs that read the same tiles side by side, each for its own rows
     tile: int = 64
     warps: int = 4
     stages: int = 2
@@ -91,7 +91,7 @@ class Variant:
         return 2.0 ** max(self.operand_bits - self.headroom_bits, 0)
 
     @property
-    def patience(self) -> int:
+    def max_spins(self) -> int:
         """Looks at a counter, 0.4 us each, before a program stops waiting. The interpreter runs one at a time."""
         return 1 if self.arch == "cpu" else 1024
 
@@ -116,7 +116,7 @@ class Variant:
         return 64.0 if self.is_fp8 else 1.0
 
 
-class Call(NamedTuple):
+class KernelParams(NamedTuple):
     """One kernel argument. Fields are tensors or addresses on the host, and pointers or scalars in a kernel."""
 
     q: Any
@@ -143,7 +143,7 @@ class Call(NamedTuple):
     q_len: Any  # the mean, rounded down; exact when paged
     kv_len: Any  # the most that the block table can hold when paged, otherwise a hint
     capacity: Any  # the cache's pages, or its tokens in the ragged layout
-    uniform_units: Any  # how to cut the batch if it turns out to have the hinted lengths: see `plan_uniform_cut`
+    uniform_units: Any  # how to cut the batch if it turns out to have the hinted lengths: see `plan_uniform_split`
     uniform_pitch: Any
     uniform_share: Any
     wants_lse: Any

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from mixed_mla.kernels.common.params import Call
+from mixed_mla.kernels.common.params import KernelParams
 
 SCAN = tl.constexpr(512)  # sequences read in one step
 
@@ -35,13 +35,13 @@ class Cursor(NamedTuple):
 
     unit: Any
     stop: Any
-    share: Any  # units a program
+    tiles_per_program: Any  # units a program
     sequence: Any
     sequence_unit: Any  # the first unit of that sequence
     claimed: Any  # query tokens before this belong to earlier sequences
 
 
-class Job(NamedTuple):
+class WorkItem(NamedTuple):
     sequence: Any
     span: Any
     first_row: Any  # within the sequence, whose rows run over heads first and query tokens second
@@ -59,24 +59,26 @@ def quotient(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _span_of(call: Call, sequence: tl.tensor, V: tl.constexpr) -> Span:
+def _span_of(params: KernelParams, sequence: tl.tensor, V: tl.constexpr) -> Span:
     """For one sequence number or a block of them."""
-    real = (sequence >= 0) & (sequence < call.batch)
+    real = (sequence >= 0) & (sequence < params.batch)
     if V.page_size:
-        q_begin = tl.minimum(tl.maximum(sequence, 0), call.batch) * call.q_len
-        q_end = tl.minimum(sequence + 1, call.batch) * call.q_len
-        kv_len = tl.load(call.kv_index + sequence, mask=real, other=0)
+        q_begin = tl.minimum(tl.maximum(sequence, 0), params.batch) * params.q_len
+        q_end = tl.minimum(sequence + 1, params.batch) * params.q_len
+        kv_len = tl.load(params.kv_index + sequence, mask=real, other=0)
         kv_begin = kv_len * 0
-        valid = (kv_len >= 0) & (kv_len <= call.kv_len)
+        valid = (kv_len >= 0) & (kv_len <= params.kv_len)
     else:
-        stated_begin = tl.load(call.qo_indptr + sequence, mask=(sequence >= 0) & (sequence <= call.batch), other=0)
-        stated_end = tl.load(call.qo_indptr + sequence + 1, mask=sequence < call.batch, other=0)
-        kv_begin = tl.load(call.kv_index + sequence, mask=real, other=0)
-        kv_end = tl.load(call.kv_index + sequence + 1, mask=real, other=0)
-        q_begin = tl.minimum(tl.maximum(stated_begin, 0), call.total_q)
-        q_end = tl.where(sequence == call.batch, call.total_q, tl.minimum(tl.maximum(stated_end, 0), call.total_q))
+        stated_begin = tl.load(params.qo_indptr + sequence, mask=(sequence >= 0) & (sequence <= params.batch), other=0)
+        stated_end = tl.load(params.qo_indptr + sequence + 1, mask=sequence < params.batch, other=0)
+        kv_begin = tl.load(params.kv_index + sequence, mask=real, other=0)
+        kv_end = tl.load(params.kv_index + sequence + 1, mask=real, other=0)
+        q_begin = tl.minimum(tl.maximum(stated_begin, 0), params.total_q)
+        q_end = tl.where(
+            sequence == params.batch, params.total_q, tl.minimum(tl.maximum(stated_end, 0), params.total_q)
+        )
         kv_len = kv_end - kv_begin
-        valid = (kv_begin >= 0) & (kv_begin <= kv_end) & (kv_end <= call.capacity)
+        valid = (kv_begin >= 0) & (kv_begin <= kv_end) & (kv_end <= params.capacity)
         valid &= ~real | ((q_begin == stated_begin) & (q_end == stated_end))
     return Span(q_begin, q_end, kv_begin, tl.where(valid, kv_len, 0), valid)
 
@@ -88,19 +90,19 @@ def _tiles_of(span: Span, V: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _units_of(call: Call, span: Span, V: tl.constexpr) -> tl.tensor:
-    rows = tl.maximum(span.q_end - span.q_begin, 0) * call.heads
-    return quotient(rows + (V.rows * V.lanes - 1), V.rows * V.lanes) * _tiles_of(span, V)
+def _units_of(params: KernelParams, span: Span, V: tl.constexpr) -> tl.tensor:
+    rows = tl.maximum(span.q_end - span.q_begin, 0) * params.heads
+    return quotient(rows + (V.rows * V.m_blocks - 1), V.rows * V.m_blocks) * _tiles_of(span, V)
 
 
 @triton.jit
-def _search(call: Call, unit: tl.tensor, index: tl.tensor, V: tl.constexpr) -> tl.tuple:
+def _search(params: KernelParams, unit: tl.tensor, index: tl.tensor, V: tl.constexpr) -> tl.tuple:
     """The sequence that holds `unit`, its first unit, and the query tokens claimed before it."""
     passed, passed_units, claimed = index * 0, index * 0, index * 0
     first, first_unit = -1, 0
-    while (first <= call.batch) & (first_unit <= unit):
-        span = _span_of(call, index + first, V)
-        units = _units_of(call, span, V)
+    while (first <= params.batch) & (first_unit <= unit):
+        span = _span_of(params, index + first, V)
+        units = _units_of(params, span, V)
         is_passed = first_unit + tl.cumsum(units, 0) <= unit
         passed += is_passed.to(tl.int32)
         passed_units += tl.where(is_passed, units, 0)
@@ -111,65 +113,69 @@ def _search(call: Call, unit: tl.tensor, index: tl.tensor, V: tl.constexpr) -> t
 
 
 @triton.jit
-def offsets_are_uniform(call: Call, index: tl.tensor) -> tl.tensor:
+def offsets_are_uniform(params: KernelParams, index: tl.tensor) -> tl.tensor:
     """Whether the offsets are exactly the multiples of the hinted lengths, and cover all of Q."""
-    differ = index * 0 + (call.batch * call.q_len ^ call.total_q)
-    for first in range(0, call.batch + 1, SCAN):
-        entry = tl.minimum(first + index, call.batch)
-        differ |= tl.load(call.qo_indptr + entry) ^ entry * call.q_len
-        differ |= tl.load(call.kv_index + entry) ^ entry * call.kv_len
+    differ = index * 0 + (params.batch * params.q_len ^ params.total_q)
+    for first in range(0, params.batch + 1, SCAN):
+        entry = tl.minimum(first + index, params.batch)
+        differ |= tl.load(params.qo_indptr + entry) ^ entry * params.q_len
+        differ |= tl.load(params.kv_index + entry) ^ entry * params.kv_len
     return tl.max((differ != 0).to(tl.int32), 0) == 0
 
 
 @triton.jit
-def _lengths_fill_the_table(call: Call, index: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def _lengths_fill_the_table(params: KernelParams, index: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """Whether every paged sequence has as many tiles as the block table has room for."""
-    tiles = _tiles_of(Span(0, 0, 0, call.kv_len, True), V)
+    tiles = _tiles_of(Span(0, 0, 0, params.kv_len, True), V)
     differ = index * 0
-    for first in range(0, call.batch, SCAN):
-        differ |= _tiles_of(_span_of(call, tl.minimum(first + index, call.batch - 1), V), V) ^ tiles
+    for first in range(0, params.batch, SCAN):
+        differ |= _tiles_of(_span_of(params, tl.minimum(first + index, params.batch - 1), V), V) ^ tiles
     return tl.max(differ, 0) == 0
 
 
 @triton.jit
-def uniform_share(call: Call) -> Cursor:
+def uniform_share(params: KernelParams) -> Cursor:
     """This program's run of units if every sequence has the hinted lengths. It reads no memory."""
-    unit = tl.program_id(1) * call.uniform_share
-    sequence = quotient(unit, call.uniform_pitch)
+    unit = tl.program_id(1) * params.uniform_share
+    sequence = quotient(unit, params.uniform_pitch)
     # Where the host has left gaps between the sequences, a run ends with its own.
-    last = tl.where(call.uniform_pitch == call.uniform_units, call.batch - 1, tl.minimum(sequence, call.batch - 1))
-    stop = tl.minimum(unit + call.uniform_share, last * call.uniform_pitch + call.uniform_units)
-    return Cursor(unit, stop, call.uniform_share, sequence, sequence * call.uniform_pitch, sequence * 0)
+    last = tl.where(
+        params.uniform_pitch == params.uniform_units, params.batch - 1, tl.minimum(sequence, params.batch - 1)
+    )
+    stop = tl.minimum(unit + params.uniform_share, last * params.uniform_pitch + params.uniform_units)
+    return Cursor(unit, stop, params.uniform_share, sequence, sequence * params.uniform_pitch, sequence * 0)
 
 
 @triton.jit
-def _counted_share(call: Call, index: tl.tensor, V: tl.constexpr) -> Cursor:
+def _counted_share(params: KernelParams, index: tl.tensor, V: tl.constexpr) -> Cursor:
     units = index * 0
-    for first in range(-1, call.batch + 1, SCAN):
-        units += _units_of(call, _span_of(call, first + index, V), V)
+    for first in range(-1, params.batch + 1, SCAN):
+        units += _units_of(params, _span_of(params, first + index, V), V)
     total = tl.sum(units, 0)
-    share = quotient(total + tl.num_programs(1) - 1, tl.num_programs(1))
-    unit = tl.program_id(1) * share
-    sequence, sequence_unit, claimed = _search(call, unit, index, V)
-    return Cursor(unit, tl.minimum(unit + share, total), share, sequence, sequence_unit, claimed)
+    tiles_per_program = quotient(total + tl.num_programs(1) - 1, tl.num_programs(1))
+    unit = tl.program_id(1) * tiles_per_program
+    sequence, sequence_unit, claimed = _search(params, unit, index, V)
+    return Cursor(
+        unit, tl.minimum(unit + tiles_per_program, total), tiles_per_program, sequence, sequence_unit, claimed
+    )
 
 
 @triton.jit
-def take_share(call: Call, index: tl.tensor, V: tl.constexpr) -> Cursor:
+def take_share(params: KernelParams, index: tl.tensor, V: tl.constexpr) -> Cursor:
     """This program's run of units. `index` counts from 0 to SCAN - 1."""
-    at = uniform_share(call)
-    is_uniform = _lengths_fill_the_table(call, index, V) if V.page_size else offsets_are_uniform(call, index)
-    if ~is_uniform | (at.share == 0):
-        at = _counted_share(call, index, V)
+    at = uniform_share(params)
+    is_uniform = _lengths_fill_the_table(params, index, V) if V.page_size else offsets_are_uniform(params, index)
+    if ~is_uniform | (at.tiles_per_program == 0):
+        at = _counted_share(params, index, V)
     return at
 
 
 @triton.jit
-def next_job(call: Call, at: Cursor, V: tl.constexpr) -> tl.tuple:
+def next_work_item(params: KernelParams, at: Cursor, V: tl.constexpr) -> tl.tuple:
     """The job at the cursor, and the cursor after it."""
-    span = _span_of(call, at.sequence, V)
+    span = _span_of(params, at.sequence, V)
     tiles = _tiles_of(span, V)
-    sequence_stop = at.sequence_unit + _units_of(call, span, V)
+    sequence_stop = at.sequence_unit + _units_of(params, span, V)
     tile, block = at.unit - at.sequence_unit, at.unit * 0
     if tile >= tiles:  # rare: the sequence has more query rows than the lanes hold
         block = tile // tiles
@@ -178,14 +184,14 @@ def next_job(call: Call, at: Cursor, V: tl.constexpr) -> tl.tuple:
 
     # Offsets that run backwards must not give one output row two writers.
     q_begin = tl.maximum(span.q_begin, at.claimed)
-    valid = span.valid & ((q_begin == span.q_begin) | (at.sequence == call.batch))
+    valid = span.valid & ((q_begin == span.q_begin) | (at.sequence == params.batch))
     span = Span(q_begin, span.q_end, span.kv_begin, span.kv_len, valid)
-    first_row = (block * V.lanes + tl.program_id(0)) * V.rows
-    rows = tl.minimum((span.q_end - q_begin) * call.heads - first_row, V.rows)
+    first_row = (block * V.m_blocks + tl.program_id(0)) * V.rows
+    rows = tl.minimum((span.q_end - q_begin) * params.heads - first_row, V.rows)
     end = tl.minimum((tile + count) * V.tile, span.kv_len)
-    job = Job(at.sequence, span, first_row, rows, tile * V.tile, end, at.unit - tile, tiles)
+    work = WorkItem(at.sequence, span, first_row, rows, tile * V.tile, end, at.unit - tile, tiles)
 
     unit = at.unit + count
     done = unit == sequence_stop
     sequence_unit = tl.where(done, unit, at.sequence_unit)
-    return job, Cursor(unit, at.stop, at.share, at.sequence + done.to(tl.int32), sequence_unit, q_begin)
+    return work, Cursor(unit, at.stop, at.tiles_per_program, at.sequence + done.to(tl.int32), sequence_unit, q_begin)

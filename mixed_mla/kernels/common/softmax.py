@@ -24,13 +24,13 @@ def fitting_scales(largest: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def hide_unseen(scores: tl.tensor, token: tl.tensor, visible: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+def apply_mask(scores: tl.tensor, token: tl.tensor, visible: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """Masks a tile whose tokens run along AXIS: each row sees the tokens before its entry in `visible`."""
     return tl.where(tl.expand_dims(token, 1 - AXIS) < tl.expand_dims(visible, AXIS), scores, -INFINITY)
 
 
 @triton.jit
-def raise_top(scores: tl.tensor, top: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
+def update_row_max(scores: tl.tensor, row_max: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
     """Each row's largest score so far, and the factor for what was summed under the old one."""
-    new_top = tl.maximum(tl.maximum(top, LOWEST), tl.max(scores, AXIS))
-    return new_top, tl.expand_dims(tl.exp2(top - new_top), AXIS)
+    new_max = tl.maximum(tl.maximum(row_max, LOWEST), tl.max(scores, AXIS))
+    return new_max, tl.expand_dims(tl.exp2(row_max - new_max), AXIS)

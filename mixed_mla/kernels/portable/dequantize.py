@@ -70,7 +70,7 @@ def _plane_count(V: Variant) -> int:
 
 
 @triton.constexpr_function
-def widening_loss(V: Variant) -> float:
+def upcast_factor(V: Variant) -> float:
     """Stored values over widened ones. Moving bits into a wider float leaves the difference of the exponent biases."""
     if _loads_bytes(V) or V.has_fp8:
         return 1.0
@@ -162,7 +162,7 @@ def _deal_blocks(tile: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _widen_by_identity(blocks: tl.tensor, scales: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def _upcast_by_identity(blocks: tl.tensor, scales: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """One lot as (tokens, 128), with these columns:   | half of the block | wave | column of the half: 4 bits |
 
     Triton reaches gfx950's FP4 conversion only through `dot_scaled`, whose scales must run along the summed axis. That
@@ -232,7 +232,7 @@ def add_values(sums: tl.tuple, weights: tl.tensor, columns: Columns, V: tl.const
     if _uses_dot_scaled(V):
         blocks, scales = _deal_blocks(columns.stored), _deal_blocks(columns.scales)
         for lot in tl.static_range(4):  # all at once would not fit in the registers
-            added += (tl.dot(weights, _widen_by_identity(blocks[lot], scales[lot], V), sums[lot]),)
+            added += (tl.dot(weights, _upcast_by_identity(blocks[lot], scales[lot], V), sums[lot]),)
     else:
         values = _planes_of(columns, False, V)
         for plane in tl.static_range(len(values)):

@@ -9,8 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mixed_mla.kernels.common.indexing import locate_tokens, pages_of
-from mixed_mla.kernels.common.params import Call
-from mixed_mla.kernels.common.scheduler import Job
+from mixed_mla.kernels.common.params import KernelParams
+from mixed_mla.kernels.common.scheduler import WorkItem
 from mixed_mla.kernels.common.softmax import power_of_two
 from mixed_mla.kernels.portable.dequantize import CONVERT_FP8_WORDS
 from mixed_mla.kernels.sm90.ring import TILE
@@ -36,7 +36,7 @@ _FACTOR_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
 
 @gluon.jit
-def _widen(words: gl.tensor, factors: gl.tensor, FP8_ASSEMBLY: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+def _upcast(words: gl.tensor, factors: gl.tensor, FP8_ASSEMBLY: gl.constexpr, V: gl.constexpr) -> gl.tuple:
     if V.is_fp8:
         return gl.inline_asm_elementwise(FP8_ASSEMBLY, "=r,=r,r", [words], (gl.float16, gl.float16), True, 2)
     else:
@@ -98,7 +98,7 @@ def key_operand(
     else:
         WORDS: gl.constexpr = words.shape[1]
         factors = _factors_for(words, table, FIRST_WORD, 1) if V.cache == "mxfp4" else words
-        keys = interleave(_widen(words, factors, _FP8_KEYS, V))
+        keys = interleave(_upcast(words, factors, _FP8_KEYS, V))
         keys = keys.reshape([TILE, WORDS // 8, 8, V.columns_per_word]).permute(0, 1, 3, 2)
         return gl.convert_layout(keys.reshape([TILE, WORDS * V.columns_per_word]), words.type.layout, True)
 
@@ -112,7 +112,7 @@ def value_operands(
         return (words,)
     else:
         factors = _factors_for(words, table, FIRST_WORD, 0) if V.cache == "mxfp4" else words
-        return _widen(words, factors, CONVERT_FP8_WORDS, V)
+        return _upcast(words, factors, CONVERT_FP8_WORDS, V)
 
 
 @gluon.jit
@@ -122,11 +122,11 @@ def allocate_factor_table() -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def load_block_scales(call: Call, job: Job, first: gl.tensor, V: gl.constexpr) -> gl.tuple:
+def load_block_scales(params: KernelParams, work: WorkItem, first: gl.tensor, V: gl.constexpr) -> gl.tuple:
     """A tile's E8M0 bytes for the latent and the rope columns, two threads a token. Padding is never read."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0])
     token = first + gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT))
-    _, scales, readable = locate_tokens(call, job, token, pages_of(call, job, token, V), V)
+    _, scales, readable = locate_tokens(params, work, token, pages_of(params, work, token, V), V)
     block = gl.arange(0, _BLOCKS, gl.SliceLayout(0, LAYOUT))[None, :]
     rope_block = _BLOCKS + gl.arange(0, 2, gl.SliceLayout(0, LAYOUT))[None, :]
     return (

@@ -9,11 +9,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from mixed_mla.kernels.common.combine import Sums, finish_job
+from mixed_mla.kernels.common.combine import Sums, finish_work_item
 from mixed_mla.kernels.common.indexing import tensor_scale, visible_keys
-from mixed_mla.kernels.common.params import LATENT, Call
-from mixed_mla.kernels.common.scheduler import SCAN, Job, next_job, take_share
-from mixed_mla.kernels.common.softmax import LOG2_E, LOWEST, hide_unseen, raise_top
+from mixed_mla.kernels.common.params import LATENT, KernelParams
+from mixed_mla.kernels.common.scheduler import SCAN, WorkItem, next_work_item, take_share
+from mixed_mla.kernels.common.softmax import LOG2_E, LOWEST, apply_mask, update_row_max
 from mixed_mla.kernels.sm90.dequantize import allocate_factor_table, load_block_scales, store_factors, token_scales
 from mixed_mla.kernels.sm90.prefetch import eviction_policy, prefetch_first_tile
 from mixed_mla.kernels.sm90.products import Tile, as_rows, start_scoring, value_words, weigh_values
@@ -41,7 +41,9 @@ def _any_above(values: gl.tensor, LIMIT: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _attend_tiles(call: Call, job: Job, score_scale: gl.tensor, policy: gl.tensor, V: gl.constexpr) -> Sums:
+def _attend_tiles(
+    params: KernelParams, work: WorkItem, score_scale: gl.tensor, policy: gl.tensor, V: gl.constexpr
+) -> Sums:
     ROWS: gl.constexpr = V.rows
     STAGES: gl.constexpr = V.stages
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
@@ -50,31 +52,31 @@ def _attend_tiles(call: Call, job: Job, score_scale: gl.tensor, policy: gl.tenso
     tl.debug_barrier()  # the copies below overwrite what earlier reductions kept in shared memory
 
     # Q and the first tile are asked for together. The other stages follow Q's stores, which would queue behind them.
-    q_latent, q_rope = load_query(call, job, V)
-    scales = load_block_scales(call, job, job.begin, V) if HAS_BLOCKS else ()
-    feed = Feed(call, job, policy, allocate_page_ids(V) if V.page_size else ring)
+    q_latent, q_rope = load_query(params, work, V)
+    scales = load_block_scales(params, work, work.begin, V) if HAS_BLOCKS else ()
+    feed = Feed(params, work, policy, allocate_page_ids(V) if V.page_size else ring)
     page, second_page = first_pages(feed, 0, V), first_pages(feed, 1, V)
-    wild = page * 0 != 0  # for each token that this thread copies: has one been on a page out of range?
-    for _ in range(1 + call.heads // 256):  # once; ptxas would move the wait for Q ahead of anything but a loop
-        wild = fill_stage(feed, job.begin, page, 0, V)
+    out_of_bounds = page * 0 != 0  # for each token that this thread copies: has one been on a page out of range?
+    for _ in range(1 + params.heads // 256):  # once; ptxas would move the wait for Q ahead of anything but a loop
+        out_of_bounds = fill_stage(feed, work.begin, page, 0, V)
     query, row_scale = share_query(q_latent, q_rope, gl.SliceLayout(0, MMA), V)
     for empty in gl.static_range(1, STAGES):
         page = second_page if empty == 1 else first_pages(feed, empty, V)
-        wild |= fill_stage(feed, job.begin + empty * TILE, page, empty, V)
+        out_of_bounds |= fill_stage(feed, work.begin + empty * TILE, page, empty, V)
     row_scale = (row_scale * score_scale)[None, :]
     factors = allocate_factor_table() if HAS_BLOCKS else ring
     shared_weights = gl.allocate_shared_memory(V.operand_type, [TILE, ROWS], swizzled(ROWS))
 
-    visible = visible_keys(call, job, gl.arange(0, ROWS, gl.SliceLayout(0, MMA))) - job.begin
-    top = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(0, MMA))
+    visible = visible_keys(params, work, gl.arange(0, ROWS, gl.SliceLayout(0, MMA))) - work.begin
+    row_max = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(0, MMA))
     sums = gl.zeros([TILE, ROWS], gl.float32, MMA)
     values: gl.tuple = (sums, sums, sums, sums, sums, sums, sums, sums)
     stage = 0
     # Here and over the jobs, hoisted addresses would fill the registers and delay the first copy.
-    for first in tl.range(job.begin, job.end, TILE, disable_licm=True):
+    for first in tl.range(work.begin, work.end, TILE, disable_licm=True):
         if HAS_BLOCKS:
             store_factors(factors, scales)
-            scales = load_block_scales(call, job, first + TILE, V)
+            scales = load_block_scales(params, work, first + TILE, V)
         hopper.async_copy.wait_group(STAGES - 1)
         if V.columns_per_word == 1:
             hopper.fence_async_shared()
@@ -87,14 +89,14 @@ def _attend_tiles(call: Call, job: Job, score_scale: gl.tensor, policy: gl.tenso
         if HAS_BLOCKS:
             token_scale = token_scales(factors, MMA)
             scores *= token_scale
-        scores = hide_unseen(scores * row_scale, gl.arange(0, TILE, gl.SliceLayout(1, MMA)), visible, 0)
+        scores = apply_mask(scores * row_scale, gl.arange(0, TILE, gl.SliceLayout(1, MMA)), visible, 0)
         visible -= TILE
         # Any top gives the same softmax, so it moves only when a weight would outgrow its type.
-        if _any_above(scores - top[None, :], V.headroom_bits):
-            top, decay = raise_top(scores, top, 0)
-            sums *= decay
-            values = [block * decay for block in values]
-        weights = gl.exp2(scores - top[None, :])
+        if _any_above(scores - row_max[None, :], V.headroom_bits):
+            row_max, alpha = update_row_max(scores, row_max, 0)
+            sums *= alpha
+            values = [block * alpha for block in values]
+        weights = gl.exp2(scores - row_max[None, :])
         sums += weights
         shared_weights.store((weights * (token_scale if HAS_BLOCKS else V.weight_gain)).to(V.operand_type))
         hopper.fence_async_shared()
@@ -103,16 +105,18 @@ def _attend_tiles(call: Call, job: Job, score_scale: gl.tensor, policy: gl.tenso
 
         page = next_pages(feed, stage, V)
         tl.debug_barrier()
-        wild |= fill_stage(feed, first + STAGES * TILE, page, stage, V)
+        out_of_bounds |= fill_stage(feed, first + STAGES * TILE, page, stage, V)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
     ring._keep_alive()
 
     total = gl.sum(sums, 0)
     if V.page_size:
-        total = gl.where(gl.max(wild.to(gl.int32), 0) == 0, total, float("nan"))
+        total = gl.where(gl.max(out_of_bounds.to(gl.int32), 0) == 0, total, float("nan"))
     weighted = as_rows(values, V)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, weighted.type.layout)
-    return Sums(weighted, gl.convert_layout(top, BY_ROW), gl.convert_layout(total, BY_ROW), gl.arange(0, ROWS, BY_ROW))
+    return Sums(
+        weighted, gl.convert_layout(row_max, BY_ROW), gl.convert_layout(total, BY_ROW), gl.arange(0, ROWS, BY_ROW)
+    )
 
 
 @gluon.constexpr_function
@@ -147,13 +151,15 @@ def _laid_out_box(PARTS: gl.constexpr, CHUNKS: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def hopper_kernel(call: Call, V: gl.constexpr) -> None:
+def hopper_kernel(params: KernelParams, V: gl.constexpr) -> None:
     gl.inline_asm_elementwise(".reg .f32 thread_max;", "=r", [], gl.int32, is_pure=False, pack=1)  # for _any_above
-    kv_scale = tensor_scale(call, V)
-    prefetch_first_tile(call, V)
-    at = take_share(call, gl.arange(0, SCAN, gl.BlockedLayout([SCAN // 128], [32], [4], [0])), V)
+    kv_scale = tensor_scale(params, V)
+    prefetch_first_tile(params, V)
+    at = take_share(params, gl.arange(0, SCAN, gl.BlockedLayout([SCAN // 128], [32], [4], [0])), V)
     while tl.condition(at.unit < at.stop, disable_licm=True):
-        job, at = next_job(call, at, V)
-        if job.rows > 0:
-            sums = _attend_tiles(call, job, kv_scale * (call.sm_scale * LOG2_E), eviction_policy(at.share, V), V)
-            finish_job(call, job, at.share, sums, kv_scale, _write_block, _laid_out_box, V)
+        work, at = next_work_item(params, at, V)
+        if work.rows > 0:
+            sums = _attend_tiles(
+                params, work, kv_scale * (params.sm_scale * LOG2_E), eviction_policy(at.tiles_per_program, V), V
+            )
+            finish_work_item(params, work, at.tiles_per_program, sums, kv_scale, _write_block, _laid_out_box, V)

@@ -5,22 +5,24 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from mixed_mla.kernels.common.indexing import query_pointers
-from mixed_mla.kernels.common.params import LATENT, ROPE, Call
-from mixed_mla.kernels.common.scheduler import Job
+from mixed_mla.kernels.common.params import LATENT, ROPE, KernelParams
+from mixed_mla.kernels.common.scheduler import WorkItem
 from mixed_mla.kernels.common.softmax import fitting_scales
 from mixed_mla.kernels.sm90.dequantize import in_key_order
 from mixed_mla.kernels.sm90.ring import swizzled
 
 
 @gluon.jit
-def load_query(call: Call, job: Job, V: gl.constexpr) -> gl.tuple:
+def load_query(params: KernelParams, work: WorkItem, V: gl.constexpr) -> gl.tuple:
     """The latent and rope columns. Eight threads a row, each with whole runs of what `in_key_order` shuffles.
 
     They come as pairs in 32 bits, since a 16-bit load is taken apart, and so waited for, at once.
     """
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4 * V.columns_per_word], [4, 8], [4, 1], [1, 0])
     ROPE_LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0])
-    start = query_pointers(call, job, gl.arange(0, V.rows, gl.SliceLayout(1, LAYOUT)), V).to(gl.pointer_type(gl.int32))
+    start = query_pointers(params, work, gl.arange(0, V.rows, gl.SliceLayout(1, LAYOUT)), V).to(
+        gl.pointer_type(gl.int32)
+    )
     rope_start = gl.convert_layout(start, gl.SliceLayout(1, ROPE_LAYOUT), True) + LATENT // 2
     return (
         gl.load(start[:, None] + gl.arange(0, LATENT // 2, gl.SliceLayout(0, LAYOUT))[None, :]),

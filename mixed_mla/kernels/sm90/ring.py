@@ -14,7 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from mixed_mla.kernels.common.indexing import locate_tokens, page_is_wild, pages_of, table_entries
+from mixed_mla.kernels.common.indexing import locate_tokens, page_out_of_bounds, pages_of, table_entries
 from mixed_mla.kernels.common.params import LATENT, ROPE
 
 TILE = gl.constexpr(64)  # tokens: the M of a warpgroup's matrix instruction
@@ -25,8 +25,8 @@ CELLS = gl.constexpr(9)
 class Feed(NamedTuple):
     """What the copies for one job need."""
 
-    call: Any
-    job: Any
+    params: Any
+    work: Any
     policy: Any  # for L2
     page_ids: Any  # (stages, tokens) in shared memory, when paged: those of the tile that refills each stage
 
@@ -92,7 +92,7 @@ def allocate_page_ids(V: gl.constexpr) -> gl.shared_memory_descriptor:
 @gluon.jit
 def first_pages(feed: Feed, stage: gl.tensor, V: gl.constexpr) -> gl.tensor:
     """The page ids of a stage's first tile."""
-    return pages_of(feed.call, feed.job, _copied_tokens(feed.job.begin + stage * TILE), V)
+    return pages_of(feed.params, feed.work, _copied_tokens(feed.work.begin + stage * TILE), V)
 
 
 @gluon.jit
@@ -108,11 +108,11 @@ def fill_stage(feed: Feed, first: gl.tensor, page: gl.tensor, stage: gl.tensor, 
 
     Returns whether each token is live on a page that is out of range.
     """
-    call, job, token = feed.call, feed.job, _copied_tokens(first)
+    params, work, token = feed.params, feed.work, _copied_tokens(first)
     ROPE_BYTES: gl.constexpr = ROPE * 2 // V.columns_per_word
     LATENT_BYTES: gl.constexpr = LATENT * 2 // V.columns_per_word
-    if first < job.end:
-        start, _, readable = locate_tokens(call, job, token, page, V)
+    if first < work.end:
+        start, _, readable = locate_tokens(params, work, token, page, V)
         row = _copied_tokens(0)[:, None]
         byte = gl.arange(0, 8, gl.SliceLayout(0, row.type.layout))[None, :] * 16
         ring = gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, is_pure=True, pack=1)
@@ -129,7 +129,7 @@ def fill_stage(feed: Feed, first: gl.tensor, page: gl.tensor, stage: gl.tensor, 
         )
         if V.page_size:
             ahead = first + V.stages * TILE + gl.arange(0, TILE, gl.BlockedLayout([1], [32], [4], [0]))
-            entries = table_entries(call, job, ahead, V)
-            async_copy.async_copy_global_to_shared(feed.page_ids.index(stage), entries, ahead < job.end)
+            entries = table_entries(params, work, ahead, V)
+            async_copy.async_copy_global_to_shared(feed.page_ids.index(stage), entries, ahead < work.end)
     async_copy.commit_group()
-    return (token < job.end) & page_is_wild(call, page, V)
+    return (token < work.end) & page_out_of_bounds(params, page, V)
