@@ -35,12 +35,6 @@ def list_of(parse_item: Callable[[str], Item]) -> Callable[[str], list[Item]]:
     return lambda text: list(dict.fromkeys(parse_item(item.strip()) for item in text.split(",")))
 
 
-def output_file(text: str) -> Path:
-    if Path(text).is_dir():
-        raise argparse.ArgumentTypeError(f"expected a file name, got the folder {text!r}")
-    return Path(text)
-
-
 def add_project_options(parser: argparse.ArgumentParser, *, several_formats: bool = False) -> None:
     parser.add_argument("--dir", type=Path, help="the folder with submission.py and configs.py (default: this one)")
     parser.add_argument("--backend", choices=BACKENDS, help="use this backend for every shape")
@@ -54,4 +48,6 @@ def add_project_options(parser: argparse.ArgumentParser, *, several_formats: boo
 
 
 def add_file_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", nargs="?", type=Path, metavar="FILE", help="defines custom_kernel (default: ours)")
+    parser.add_argument(
+        "file", nargs="?", type=Path, metavar="FILE", help="defines custom_kernel (default: submission.py)"
+    )

@@ -24,6 +24,10 @@ def copy_project(folder):
     return folder
 
 
+def append(path, text):
+    path.write_text(path.read_text() + text)
+
+
 def run_cli(capsys, *arguments):
     """The command loads the top-level files afresh, so the ones that other tests imported are put back."""
     before = {name: sys.modules[name] for name in TOP_LEVEL if name in sys.modules}

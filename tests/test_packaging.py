@@ -2,12 +2,13 @@
 
 import email
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
 
 import pytest
-from cli_support import ROOT
+from cli_support import ROOT, append, copy_project
 
 
 @pytest.fixture(scope="module")
@@ -37,9 +38,18 @@ def test_wheel_claims_two_names_and_no_version_of_torch_or_triton(site):
 def test_check_runs_from_the_private_copy(site, tmp_path):
     run = run_installed(site, tmp_path, "check", "--shapes", "1x1024", "--probes", "1")
     assert run.returncode == 0, run.stdout + run.stderr
-    assert f"Table: {site / 'mixed_mla_cli/private_copy/configs.py'}" in run.stdout
+    assert f"with the table {site / 'mixed_mla_cli/private_copy/configs.py'}" in run.stdout
 
 
 def test_tune_refuses_to_change_the_private_copy(site, tmp_path):
     run = run_installed(site, tmp_path, "tune", "--write")
     assert run.returncode == 2 and "not for editing" in run.stderr
+
+
+def test_in_a_checkout_the_installed_command_uses_the_checkouts_library(site, tmp_path):
+    checkout = copy_project(tmp_path / "checkout")
+    shutil.copytree(ROOT / "mixed_mla", checkout / "mixed_mla")
+    append(checkout / "mixed_mla/rows.py", 'print("the edited library")\n')
+    run = run_installed(site, tmp_path, "bundle", "--dir", checkout, "--backend", "torch")
+    assert run.returncode == 0 and run.stdout.count("the edited library") == 1, run.stdout + run.stderr
+    assert "the edited library" in (tmp_path / "dist/submission.py").read_text()

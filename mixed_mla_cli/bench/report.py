@@ -7,7 +7,6 @@ import platform
 import statistics
 import sys
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from mixed_mla.device import DeviceInfo
@@ -110,7 +109,15 @@ def format_geomean(series: str, times: dict[str, float]) -> str:
     return f"Geomean, {series}: {median:.1f} us (of the means, {times['mean_us']:.1f}), {', '.join(ratios)}"
 
 
-def write_json(path: Path, device_info: DeviceInfo, settings: dict[str, Any], results: list[Result]) -> None:
+def is_report(content: bytes) -> bool:
+    try:
+        report = json.loads(content)
+    except ValueError:
+        return False
+    return isinstance(report, dict) and report.keys() >= {"machine", "versions", "results", "geomeans"}
+
+
+def to_json(device_info: DeviceInfo, settings: dict[str, Any], results: list[Result]) -> bytes:
     modules = [name for name in ("torch", "triton", "flashinfer", "aiter") if name in sys.modules]
     versions = {name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in modules}
     report: dict[str, Any] = {
@@ -121,7 +128,7 @@ def write_json(path: Path, device_info: DeviceInfo, settings: dict[str, Any], re
         "results": [asdict(result, dict_factory=_without_nan) | {"series": result.series} for result in results],
         "geomeans": geomeans(results),
     }
-    path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+    return json.dumps(report, indent=1).encode() + b"\n"
 
 
 def _without_nan(fields: list[tuple[str, Any]]) -> dict[str, Any]:

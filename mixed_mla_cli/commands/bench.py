@@ -4,6 +4,7 @@ import argparse
 import functools
 import statistics
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from mixed_mla_cli.bench.peers import Peer, installed_peer
 from mixed_mla_cli.bench.report import PeerResult, Result
 from mixed_mla_cli.bench.timing import Call, Stopwatch
 from mixed_mla_cli.errors import CommandError, describe_error
+from mixed_mla_cli.files import Output
 from mixed_mla_cli.options import list_of, one_of, whole_number
 from mixed_mla_cli.project import Input, Submission, accuracy_of, load_project
 from mixed_mla_cli.workloads import RANKED_SHAPES, Workload, add_workload_options, chosen_workloads
@@ -40,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--page-size", type=list_of(whole_number(1, 4096)), default=[64], help="for decode_paged (default: 64)")
     add("--repeats", type=whole_number(1, 10000), help="timed calls a figure (default: 30, or 5 on a CPU)")
     add("--no-peer", action="store_true", help="leave out FlashInfer or aiter")
-    add("--json", type=options.output_file, metavar="PATH", help="write every figure here")
+    add("--json", type=Path, metavar="PATH", help="write every figure here")
 
 
 class Bench:
@@ -145,8 +147,7 @@ def run(args: argparse.Namespace) -> int:
     if "graph" in args.interface and bench.device.type != "cuda":
         raise CommandError("--interface: graph needs a GPU, and torch sees none")
     workloads = chosen_workloads(args, bench.device, RANKED_SHAPES)
-    if args.json:
-        args.json.parent.mkdir(parents=True, exist_ok=True)
+    output = args.json and Output("--json", args.json, "an earlier report", report.is_report)
     peer = f"{bench.peer.name}, {bench.peer.kv_format} cache" if bench.peer else "none"
     print(bench.submission.origin)
     print(f"Device: {bench.device_info.name}. Peer: {peer}. Shapes: {len(workloads)}.")
@@ -156,9 +157,9 @@ def run(args: argparse.Namespace) -> int:
         for result in bench.measure(workload):
             results.append(result)
             print(report.format_result(result), flush=True)
-        if args.json:  # after each shape, so that an interrupted run keeps what it has
+        if output and (output.is_replaceable or workload is workloads[-1]):  # an interrupted run keeps its part
             settings = {"backend": args.backend, "repeats": bench.stopwatch.repeats, "seed": args.seed}
-            report.write_json(args.json, bench.device_info, settings, results)
+            output.write(report.to_json(bench.device_info, settings, results))
     for series, times in report.geomeans(results).items():
         print(report.format_geomean(series, times))
     return int(any(result.failure for result in results))

@@ -13,7 +13,7 @@ import torch
 from mixed_mla_cli import options
 from mixed_mla_cli.bundling.flatten import flatten
 from mixed_mla_cli.errors import CommandError
-from mixed_mla_cli.files import replacing
+from mixed_mla_cli.files import Output
 from mixed_mla_cli.project import Project, load_project
 
 _LEADERBOARD, _GPU = "amd-mixed-mla", "MI355X"
@@ -21,12 +21,13 @@ _MAX_BYTES = 1_000_000
 _BANNED_WORD = "stream"  # the runner's way of banning work on side streams
 _TRIAL_SECONDS = 600
 
+_MARK = "`mixed-mla bundle` wrote it"
 _HEADER = f'''\
 #!POPCORN leaderboard {_LEADERBOARD}
 #!POPCORN gpu {_GPU}
 """mixed-mla's submission in one file, ready to upload.
 
-`mixed-mla bundle` wrote it from submission.py, configs.py and the library. Edit those, and bundle again.
+{_MARK} from submission.py, configs.py and the library. Edit those, and bundle again.
 """
 
 '''
@@ -52,7 +53,7 @@ torch.save((submission.custom_kernel(data), row.backend, row.kv_format, row.erro
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_project_options(parser)
     default = Path("dist/submission.py")
-    parser.add_argument("--out", type=options.output_file, default=default, metavar="FILE", help=f"default: {default}")
+    parser.add_argument("--out", type=Path, default=default, metavar="FILE", help=f"default: {default}")
 
 
 def bundle_source(folder: Path, backend: str | None = None, kv_format: str | None = None) -> str:
@@ -90,17 +91,15 @@ def _try_alone(project: Project, source: str) -> str:
 
 def run(args: argparse.Namespace) -> int:
     project = load_project(args.dir)
+    print(project.origin, flush=True)
     backend, kv_format = args.backend or project.submission.BACKEND, args.kv_format or project.submission.KV_FORMAT
     if (backend, kv_format) == ("aiter", "mxfp4"):
         raise CommandError("--kv-format: expected bf16 or fp8 for aiter, got mxfp4, which the triton backend reads")
-    if args.out.resolve() in project.paths:
-        raise CommandError(f"--out: expected a new file, got {args.out}, which is one of the project's sources")
+    output = Output("--out", args.out, "an earlier bundle", lambda content: _MARK.encode() in content[:1000])
     import_module("triton")  # the trial needs it, and its absence is explained better from here
-    print(f"Table: {project.table_path}", flush=True)
     source = bundle_source(project.folder, args.backend, args.kv_format)
     trial = _try_alone(project, source)
-    with replacing(args.out) as draft:
-        draft.write_text(source, encoding="utf-8", newline="\n")
+    output.write(source.encode())
     print(f"Wrote {args.out} ({len(source.encode()):,} bytes). {trial}")
     file = f"./{args.out}" if str(args.out).startswith("-") else str(args.out)
     upload = ["popcorn", "submit", "--leaderboard", _LEADERBOARD, "--gpu", _GPU, "--mode", "test", file]

@@ -17,8 +17,8 @@ from mixed_mla_cli.bench.timing import Stopwatch
 from mixed_mla_cli.errors import CommandError
 from mixed_mla_cli.options import whole_number
 from mixed_mla_cli.project import PRIVATE_COPY, Input, Project, Submission, load_project
+from mixed_mla_cli.tables import format_row
 from mixed_mla_cli.tuning.search import Outcome, search
-from mixed_mla_cli.tuning.table_edit import format_row, write_rows
 from mixed_mla_cli.workloads import RANKED_SHAPES, Workload, add_workload_options, chosen_workloads
 
 _ERROR_BOUNDS = {"0.5": 0.005, "5": 0.05}  # of 16-bit rows, and of those that round Q or the weights to FP8
@@ -101,10 +101,14 @@ def _print_outcome(workload: Workload, rows: list[Row], outcome: Outcome, verbos
 def run(args: argparse.Namespace) -> int:
     deadline = time.monotonic() + args.budget
     project = load_project(args.dir)
-    if args.write and project.folder == PRIVATE_COPY:
-        raise CommandError(
-            "--write: the installed copy of configs.py is not for editing; run in a checkout, or give --dir"
-        )
+    origin = project.origin
+    if args.write:
+        from mixed_mla_cli.tuning.table_edit import write_rows  # only this needs libcst
+
+        if project.table_path.parent == PRIVATE_COPY:
+            raise CommandError(
+                "--write: the installed copy of configs.py is not for editing; run in a checkout, or give --dir"
+            )
     submission = Submission(project, None)
     submission.force(args.backend, args.kv_format)
     device = project.utils.get_device()
@@ -114,7 +118,7 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError(f"--shapes: expected BATCHxLENGTH, as the table's keys are, got {ragged[0]}")
     gpu = table_name_for(device_info, tuple(project.configs.TABLES)) or device_info.name
     bound = _ERROR_BOUNDS[args.max_error or ("5" if device_info.is_amd else "0.5")]
-    print(f"# {submission.origin}", flush=True)
+    print(f"# {origin}", flush=True)
 
     plans = {workload: _plan(project, args, workload, device_info, bound) for workload in workloads}
     if device.type == "cuda" and args.backend != "torch":

@@ -10,7 +10,7 @@ import sys
 
 import aiter_double
 import pytest
-from cli_support import ROOT, copy_project, run_cli
+from cli_support import ROOT, append, copy_project, run_cli
 
 import reference
 from configs import TABLES
@@ -18,7 +18,7 @@ from mixed_mla.rows import BACKENDS, KV_FORMATS
 from mixed_mla_cli.bundling.flatten import flatten
 from mixed_mla_cli.commands.bundle import bundle_source
 from mixed_mla_cli.errors import CommandError
-from mixed_mla_cli.project import load_module
+from mixed_mla_cli.sources import load_module
 
 FORCED = [(None, None), *(pair for pair in itertools.product(BACKENDS, KV_FORMATS) if pair != ("aiter", "mxfp4"))]
 
@@ -27,10 +27,6 @@ def write_bundle(folder, *forced):
     path = folder / "submission.py"
     path.write_text(bundle_source(ROOT, *forced), encoding="utf-8")
     return path
-
-
-def append(path, text):
-    path.write_text(path.read_text() + text)
 
 
 def test_command_writes_a_file_that_check_accepts(capsys, tmp_path):
@@ -129,14 +125,14 @@ def test_sources_that_cannot_be_bundled_are_refused(tmp_path, addition, complain
 def test_a_bundle_that_fails_its_trial_leaves_the_old_file(capsys, tmp_path, addition, complaint):
     append(copy_project(tmp_path) / "submission.py", addition)
     out = tmp_path / "old.py"
-    out.write_text("old")
+    out.write_text(old := bundle_source(ROOT))
     run = run_cli(capsys, "bundle", "--dir", tmp_path, "--out", out, "--backend", "torch")
-    assert run.status == 2 and complaint in run.err and out.read_text() == "old"
+    assert run.status == 2 and complaint in run.err and out.read_text() == old
 
 
 def test_the_source_is_never_overwritten(capsys, tmp_path):
     run = run_cli(capsys, "bundle", "--dir", copy_project(tmp_path), "--out", tmp_path / "submission.py")
-    assert run.status == 2 and "one of the project's sources" in run.err
+    assert run.status == 2 and "holds something else" in run.err
 
 
 def test_flattening_keeps_comments_and_leaves_out_what_is_unused(tmp_path):

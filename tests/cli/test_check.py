@@ -76,9 +76,9 @@ def test_a_users_own_utils_is_not_loaded(capsys, tmp_path, monkeypatch):
     [
         ("check absent.py", "absent.py is not a file"),
         ("check empty.py", "expected a function custom_kernel"),
-        ("check broken.py", "cannot load broken.py: SyntaxError"),
+        ("check broken.py", "cannot load broken.py, line 1: SyntaxError"),
         ("check stranger.py --kv-format fp8", "--kv-format: expected our submission or a bundle"),
-        ("check --dir .", "lacks task.py"),
+        ("check --dir .", "has neither"),
         ("check --shapes 4,1024", "expected a shape such as 4x1024"),
         ("check --shapes 4x0", "got 0 in '4x0'"),
         ("check --shapes 999999999x1", "at most 65,536 sequences"),

@@ -113,6 +113,35 @@ def test_writing_rows_keeps_everything_else(tmp_path, monkeypatch, mark, newline
 
 
 @pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("{\n  (1, 1): (\n    ONE  # why\n  )\n }", "{\n  (1, 1): (\n    ONE  # why\n  ),\n  (4, 8192): NEW,\n }"),
+        ("{(1, 1): (ONE)}", "{(1, 1): (ONE),\n        (4, 8192): NEW,\n    }"),
+        ("{\n\t(1, 1): ONE,  # a\n\t# b\n}", "{\n\t(1, 1): ONE,  # a\n\t# b\n\t(4, 8192): NEW,\n}"),
+        ("{  # none yet\n    }", "{  # none yet\n        (4, 8192): NEW,\n    }"),
+        ("{(4, 8 * 1024): (ONE)}", "{(4, 8 * 1024): NEW}"),
+        ("{(4, 8192): ONE, (4, 8_192): ONE}", "{(4, 8192): ONE, (4, 8_192): NEW}"),
+        ("{**{(4, 8192): ONE}}", "{**{(4, 8192): ONE},\n        (4, 8192): NEW,\n    }"),
+    ],
+)
+def test_a_row_is_written_however_the_table_is_laid_out(tmp_path, monkeypatch, before, after):
+    monkeypatch.setitem(sys.modules, "configs", None)
+    text = 'import mixed_mla\n%sONE = mixed_mla.TorchRow()\nTABLES: dict = {"H100": %s}'
+    (path := tmp_path / "configs.py").write_text(text % ("", before))
+    table_edit.write_rows(path, "H100", {(4, 8192): A})
+    new = after.replace("NEW", 'TritonRow(kv_format="fp8", programs=1)')
+    assert path.read_text() == text % ("from mixed_mla.rows import TritonRow\n", new)
+
+
+def test_a_gpus_name_is_written_as_text(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "configs", None)
+    (path := tmp_path / "configs.py").write_text("from mixed_mla.rows import (\n  HopperRow,\n)\nTABLES = {}\n")
+    table_edit.write_rows(path, name := 'A "B" \\ \n', {(1, 1): A})
+    assert sys.modules["configs"].TABLES == {name: {(1, 1): A}}
+    assert "(\n  HopperRow,\n  TritonRow,\n)" in path.read_text()
+
+
+@pytest.mark.parametrize(
     ("source", "complaint"),
     [
         (BEFORE + 'TABLES["H100"][4, 1024] = TritonRow(programs=9)\n', "overrides the new rows"),
