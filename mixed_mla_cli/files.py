@@ -54,6 +54,11 @@ class Output:
         is_descriptor = self.path.parent.resolve() == Path("/dev/fd").resolve() or self._standard_descriptor()
         return self.path.is_file() and not is_descriptor
 
+    def reporting(self) -> contextlib.AbstractContextManager[object]:
+        """Sends what is printed to standard error, if standard output is where the result goes."""
+        is_taken = self.path.exists() and self._standard_descriptor() == 1 and not os.isatty(1)
+        return contextlib.redirect_stdout(sys.stderr if is_taken else sys.stdout)
+
     def _standard_descriptor(self) -> int | None:
         return next((number for number in (1, 2) if os.path.samestat(self.path.stat(), os.fstat(number))), None)
 

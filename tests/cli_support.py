@@ -1,5 +1,6 @@
 """Running the command in the test's own process, on a copy of the top-level files."""
 
+import contextlib
 import shutil
 import sys
 from pathlib import Path
@@ -28,17 +29,24 @@ def append(path, text):
     path.write_text(path.read_text() + text)
 
 
-def run_cli(capsys, *arguments):
+@contextlib.contextmanager
+def own_top_level_modules():
     """The command loads the top-level files afresh, so the ones that other tests imported are put back."""
     before = {name: sys.modules[name] for name in TOP_LEVEL if name in sys.modules}
     try:
-        status = main([str(argument) for argument in arguments])
-    except SystemExit as stop:
-        status = stop.code
+        yield
     finally:
         for name in TOP_LEVEL:
             sys.modules.pop(name, None)
         sys.modules.update(before)
+
+
+def run_cli(capsys, *arguments):
+    try:
+        with own_top_level_modules():
+            status = main([str(argument) for argument in arguments])
+    except SystemExit as stop:
+        status = stop.code
     return Run(status, *capsys.readouterr())
 
 

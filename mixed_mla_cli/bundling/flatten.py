@@ -1,193 +1,189 @@
-"""Joining submission.py and what it uses of the project into one module, comments and all.
+"""Joining submission.py and what it uses of the project into one module, for one GPU.
 
 Every module lands in one namespace. So project modules are imported only as `from module import name`, and no two
 of them may give one name different meanings.
+
+A module whose path names another architecture (kernels/sm90/loop.py in a bundle for gfx950) is left out, with every
+element of a tuple, list or dict that mentions a name imported from it.
 """
 
 import ast
-import sys
-import tokenize
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+import builtins
+import itertools
+import textwrap
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-import mixed_mla
+from mixed_mla_cli.bundling.modules import LIBRARY, Module, Statement
+from mixed_mla_cli.bundling.rewrite import IMPORT_CHECK
+from mixed_mla_cli.bundling.runner import BANNED_LETTERS
 from mixed_mla_cli.errors import CommandError
 
-_PROJECT_ROOTS = ("mixed_mla", "configs", "task")
-_UNBUNDLED_ROOTS = ("mixed_mla_cli", "reference", "utils")  # the runner has other files of the last two names
+IMPORT_ERRORS = "_import_errors"
+_PRELUDE = f"""\
+# A module that only a function imports may fail to load here. Its error is kept, and raised where it is imported.
+{IMPORT_ERRORS} = {{}}
 
-_Import = ast.Import | ast.ImportFrom
-
-
-@dataclass(eq=False)
-class _Statement:
-    text: str  # with the comments and blank lines above it
-    binds: set[str]
-    uses: set[str]
-    only_defines: bool  # so it can go if its names are unused
+def {IMPORT_CHECK}(module):
+    if module in {IMPORT_ERRORS}:
+        raise {IMPORT_ERRORS}[module]"""
 
 
-@dataclass
-class _Module:
-    label: str  # such as mixed_mla/rows.py
-    docstring: str
-    statements: list[_Statement] = field(default_factory=list)
-    outside_imports: list[tuple[str, str, str]] = field(default_factory=list)  # bound name, source module or "", alias
-    needs_first: list[str] = field(default_factory=list)  # project modules imported at its top
-    needs_later: list[str] = field(default_factory=list)  # and inside its blocks
+class _Program:
+    """The modules that submission.py reaches, and which of their statements it needs."""
 
+    def __init__(self, files: Mapping[str, Path], library: Path, arch: str, constants: Mapping[str, str]) -> None:
+        self._files, self._library, self._arch, self._constants = files, library, arch, constants
+        self._seen: set[str] = set()
+        self._pending: list[tuple[Module, Statement]] = []
+        self.modules: dict[str, Module] = {}  # each after those that it imports
+        self.entries: set[str] = set()  # the modules that functions import
+        self._load("submission")
+        while self._pending:
+            self._follow(*self._pending.pop())
 
-def _project_source(node: ast.AST, label: str) -> str | None:
-    """The project module that `node` imports from, if it is such an import."""
-    if not isinstance(node, _Import):
-        return None
-    sources = [node.module or ""] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-    roots = {source.partition(".")[0] for source in sources}
-    is_relative = isinstance(node, ast.ImportFrom) and node.level > 0
-    is_starred = node.names[0].name == "*"
-    if not (is_relative or is_starred or roots.intersection(_PROJECT_ROOTS + _UNBUNDLED_ROOTS)):
-        return None
-    is_plain = isinstance(node, ast.ImportFrom) and not any(alias.asname for alias in node.names)
-    if is_relative or is_starred or not is_plain or roots.intersection(_UNBUNDLED_ROOTS) or sources == ["mixed_mla"]:
-        raise CommandError(
-            f"{label}, line {node.lineno}: expected `from MODULE import NAME`, where MODULE is configs, task or "
-            f"a module inside mixed_mla, got `{ast.unparse(node)}`"
-        )
-    return sources[0]
+    def _path(self, name: str) -> Path:
+        base = self._library.parent.joinpath(*name.split("."))
+        return self._files.get(name) or (base / "__init__.py" if base.is_dir() else base.with_suffix(".py"))
 
-
-def _bound_names(node: ast.AST) -> Iterator[str]:
-    """The module-level names that a statement defines."""
-    if isinstance(node, ast.FunctionDef | ast.ClassDef):
-        yield node.name
-    elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-        yield node.id
-    elif not isinstance(node, ast.comprehension):
-        for child in ast.iter_child_nodes(node):
-            yield from _bound_names(child)
-
-
-def _drop_inner_imports(node: ast.stmt, lines: list[str], module: _Module) -> None:
-    for parent in ast.walk(node):
-        for block in (getattr(parent, part, None) for part in ("body", "orelse", "finalbody")):
-            if not isinstance(block, list):
-                continue
-            imports = [(inner, source) for inner in block if (source := _project_source(inner, module.label))]
-            for inner, source in imports:
-                module.needs_later.append(source)
-                span = slice(inner.lineno - 1, inner.end_lineno)
-                lines[span] = [""] * len(lines[span])
-                if lines[span.stop : span.stop + 1] == ["\n"] and inner is not block[-1]:
-                    lines[span.stop] = ""
-            if imports and len(imports) == len(block):
-                lines[block[0].lineno - 1] = " " * block[0].col_offset + "pass\n"
-
-
-def _read_module(label: str, path: Path, constants: Mapping[str, str]) -> _Module:
-    with tokenize.open(path) as file:
-        lines = [line.rstrip("\n") + "\n" for line in file]
-    tree = ast.parse("".join(lines), label)
-    module = _Module(label, ast.get_docstring(tree) or "")
-    begin = 0
-    for node in tree.body:
-        if source := _project_source(node, label):
-            module.needs_first.append(source)
-        elif isinstance(node, _Import):
-            origin = node.module or "" if isinstance(node, ast.ImportFrom) else ""
-            module.outside_imports += [
-                (alias.asname or alias.name.partition(".")[0], origin, ast.unparse(alias)) for alias in node.names
-            ]
-        elif not (module.docstring and node is tree.body[0]):
-            binds = set(_bound_names(node))
-            _drop_inner_imports(node, lines, module)
-            if isinstance(node, ast.Assign | ast.AnnAssign) and node.value and (names := binds & constants.keys()):
-                line, value = lines[node.value.lineno - 1], node.value
-                lines[value.lineno - 1] = (
-                    f'{line[: value.col_offset]}"{constants[names.pop()]}"{line[value.end_col_offset :]}'
-                )
-            uses = {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
-            only_defines = bool(binds) and isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign | ast.AnnAssign)
-            module.statements.append(_Statement("".join(lines[begin : node.end_lineno]), binds, uses, only_defines))
-        begin = node.end_lineno or begin
-    return module
-
-
-def _read_modules(folder: Path, constants: Mapping[str, str]) -> list[_Module]:
-    """In an order that runs, with submission.py last."""
-    library_folder = Path(mixed_mla.__file__).parents[1]
-    modules: dict[str, _Module] = {}
-
-    def visit(name: str) -> None:
-        if name in modules:
+    def _load(self, name: str) -> None:
+        if name in self._seen or name == LIBRARY:
             return
-        label = name.replace(".", "/") + ".py"
-        path = (library_folder if "." in name else folder) / label
-        module = _read_module(label, path, constants if name == "submission" else {})
+        self._seen.add(name)
+        module = Module(name, self._path(name), self._arch)
+        # The package itself only gathers the public names, and would bring in all that serves them.
+        if public := [imported for imported, source in module.source_of.items() if source == LIBRARY]:
+            homes = Module(LIBRARY, self._path(LIBRARY), self._arch).source_of
+            module.source_of |= {imported: homes[imported] for imported in public if imported in homes}
+            module.needs_first += [homes[imported] for imported in public if imported in homes]
         for needed in module.needs_first:
-            visit(needed)
-        modules[name] = module
+            self._load(needed)
+        self.modules[name] = module
+        classes = set().union(*(other.classes for other in self.modules.values()))
+        module.read_statements(classes, self._constants if name == "submission" else {})
+        self._pending += [(module, statement) for statement in module.statements if statement.is_needed]
 
-    visit("submission")
-    while later := [name for module in modules.values() for name in module.needs_later if name not in modules]:
-        visit(later[0])
-    submission = modules.pop("submission")
-    return [*modules.values(), submission]
+    def _follow(self, module: Module, statement: Statement) -> None:
+        for entry in statement.inner_imports:
+            self.entries.add(entry)
+            self._load(entry)
+        for name in sorted(statement.uses):
+            home = module
+            while source := home.source_of.get(name):
+                if module.leaves_out(source):
+                    raise CommandError(
+                        f"{module.place_of(name, statement)}: expected {name} only as an element of a tuple, list or "
+                        f"dict, since {source} is left out of a bundle for {self._arch}"
+                    )
+                if source not in self.modules:
+                    break
+                home = self.modules[source]
+            definitions = [other for other in home.statements if name in other.binds]
+            if not definitions and name in module.source_of:
+                wanted = f"a name that {module.source_of[name]} defines"
+                raise CommandError(f"{module.place_of(name)}: expected {wanted}, got {name}")
+            self._pending += [(home, other) for other in definitions if not other.is_needed]
+            for other in definitions:
+                other.is_needed = True
+
+    def imported_with(self, name: str) -> set[str]:
+        """The module and all that importing it imports."""
+        reached, pending = set(), [name]
+        while pending:
+            if (name := pending.pop()) not in reached and name in self.modules:
+                reached.add(name)
+                pending += self.modules[name].needs_first
+        return reached
 
 
-def _refuse_clashes(modules: list[_Module]) -> None:
-    meanings: dict[str, tuple[str, str]] = {}
+def _needed(module: Module) -> list[Statement]:
+    return [statement for statement in module.statements if statement.is_needed]
+
+
+def _meaning(name: str, statement: Statement, module: Module) -> str:
+    """Two modules may import the same thing under one name."""
+    match statement.node:
+        case ast.Import([alias]):
+            return alias.name if alias.asname else name
+        case ast.ImportFrom(origin, [alias]):
+            return f"{origin}.{alias.name}"
+    is_import = any(isinstance(node, ast.alias) for node in ast.walk(statement.node))
+    return name if is_import and isinstance(statement.node, ast.Try | ast.If) else f"{name} of {module.name}"
+
+
+def _refuse_clashes(modules: Iterable[Module]) -> None:
+    meanings: dict[str, tuple[str, Module]] = {}
     for module in modules:
-        named = [(name, module.label) for statement in module.statements for name in statement.binds]
-        for name, origin, alias in module.outside_imports:
-            target, renamed, _ = alias.partition(" as ")
-            named.append((name, f"{origin}.{target}" if origin else target if renamed else name))
-        for name, meaning in named:
-            first_meaning, first_label = meanings.setdefault(name, (meaning, module.label))
-            if meaning != first_meaning:
-                raise CommandError(f"expected unique top-level names, got {name} in {first_label} and {module.label}")
+        statements = _needed(module)
+        named = [(name, _meaning(name, one, module)) for one in statements for name in one.binds]
+        used = {name for statement in statements for name in statement.uses}
+        own = {name for name, _ in named} | module.source_of.keys()
+        named += [(name, f"builtins.{name}") for name in used - own if hasattr(builtins, name)]
+        for name, meaning in sorted(named):
+            first_meaning, first = meanings.setdefault(name, (meaning, module))
+            if meaning != first_meaning and first is not module:
+                raise CommandError(
+                    f"{module.place_of(name)}: expected a name with one meaning in the whole bundle, got {name}, "
+                    f"which has another in {first.place_of(name)}"
+                )
 
 
-def _drop_unused(modules: list[_Module]) -> set[str]:
-    """Keep submission.py, statements that run for their effect, and what those need. Returns the names in use."""
-    statements = [statement for module in modules for statement in module.statements]
-    kept = {statement for statement in statements if not statement.only_defines}.union(modules[-1].statements)
-    while True:
-        used = {name for statement in kept for name in statement.uses}
-        needed = {statement for statement in statements if statement.binds & used}
-        if needed <= kept:
-            break
-        kept |= needed
-    for module in modules:
-        module.statements = [statement for statement in module.statements if statement in kept]
-    return used
-
-
-def _import_lines(modules: list[_Module], used: set[str]) -> str:
+def _library_code(modules: list[Module]) -> str:
+    """Their imports, once each, and then their other statements."""
     aliases: dict[str, set[str]] = {}
+    sections = []
     for module in modules:
-        for name, origin, alias in module.outside_imports:
-            if name in used or origin == "__future__":
-                aliases.setdefault(origin, set()).add(alias)
-    lines = [f"import {alias}" for alias in sorted(aliases.pop("", ()))]
-    lines += [f"from {origin} import {', '.join(sorted(names))}" for origin, names in sorted(aliases.items())]
-    groups: list[list[str]] = [[], [], []]
-    for line in lines:
-        root = line.split()[1].partition(".")[0]
-        groups[0 if root == "__future__" else 1 if root in sys.stdlib_module_names else 2].append(line)
-    return "\n\n".join("\n".join(group) for group in groups if group)
+        code = []
+        for node in (statement.node for statement in _needed(module)):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                start = f"from {node.module} import" if isinstance(node, ast.ImportFrom) else "import"
+                aliases.setdefault(start, set()).add(ast.unparse(node.names[0]))
+            else:
+                code.append(ast.unparse(node))
+        if code:
+            sections.append("\n".join([f"# {module.name}", *code]))
+    imports = [f"{start} {', '.join(sorted(names))}" for start, names in sorted(aliases.items(), reverse=True)]
+    return "\n\n".join(filter(None, ["\n".join(imports), *sections]))
 
 
-def _section(module: _Module, docstring: str) -> str:
-    heading = [f"# ---- {module.label} ".ljust(120, "-"), *(f"# {line}".rstrip() for line in docstring.splitlines())]
-    return "\n".join(heading) + "\n\n" + "".join(statement.text for statement in module.statements).strip("\n")
+def _optional_code(program: _Program, modules: list[Module]) -> list[str]:
+    """A `try` block for the modules that each set of entries shares, so that one's failure spares the others."""
+    reach = {entry: program.imported_with(entry) for entry in sorted(program.entries)}
+
+    def sharers(module: Module) -> tuple[int, list[str]]:
+        entries = [entry for entry, reached in reach.items() if module.name in reached]
+        return -len(entries), entries  # what a module imports has at least its entries, and so comes first
+
+    blocks = []
+    for (_, entries), group in itertools.groupby(sorted(modules, key=sharers), sharers):
+        if code := _library_code(list(group)):
+            records = "".join(f"\n    {IMPORT_ERRORS}.setdefault({entry!r}, _error)" for entry in entries)
+            blocks.append(f"try:\n{textwrap.indent(code, '    ')}\nexcept Exception as _error:{records}")
+    return blocks
 
 
-def flatten(folder: Path, constants: Mapping[str, str]) -> str:
-    """The source of one module that does what `folder`'s submission.py does, with `constants` set to new strings."""
-    modules = _read_modules(folder, constants)
+def flatten(files: Mapping[str, Path], library: Path, arch: str, constants: Mapping[str, str]) -> str:
+    """The source of one module that does on `arch` what submission.py does, with `constants` set to new strings.
+
+    `files` has the paths of the top-level modules, and `library` is the folder of the package.
+    """
+    program = _Program(files, library, arch, constants)
+    modules, at_import = list(program.modules.values()), program.imported_with("submission")
     _refuse_clashes(modules)
-    imports = _import_lines(modules, _drop_unused(modules))
-    *library, submission = modules
-    sections = [_section(module, module.docstring) for module in library if module.statements]
-    return "\n\n\n".join([imports, *sections, _section(submission, submission.docstring)]) + "\n"
+    users = sorted((module for module in modules if module.text is not None), key=lambda module: module.name)
+    features = sorted(set().union(*(module.future_features for module in modules)))
+    parts = [
+        f"from __future__ import {', '.join(features)}" if features else "",
+        _PRELUDE if program.entries else "",
+        _library_code([module for module in modules if module.text is None and module.name in at_import]),
+        *_optional_code(
+            program, [module for module in modules if module.text is None and module.name not in at_import]
+        ),
+        *(f"\n# ---- {module.name}.py ".ljust(121, "-") + f"\n{module.text}".rstrip() for module in users),
+    ]
+    source = "\n\n".join(filter(None, parts)) + "\n"
+    if BANNED_LETTERS in source.lower():
+        places = filter(None, (module.place_of_letters(BANNED_LETTERS) for module in modules))
+        place = next(places, "the name of a module")
+        raise CommandError(f"{place}: the runner refuses the letters {BANNED_LETTERS!r}, even in a comment")
+    return source

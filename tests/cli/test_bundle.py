@@ -4,50 +4,59 @@ import ast
 import codecs
 import itertools
 import json
+import random
+import re
 import shlex
 import subprocess
 import sys
 
 import aiter_double
 import pytest
-from cli_support import ROOT, append, copy_project, run_cli
+from cli_support import ROOT, append, copy_project, own_top_level_modules, run_cli
 
 import reference
 from configs import TABLES
 from mixed_mla.rows import BACKENDS, KV_FORMATS
-from mixed_mla_cli.bundling.flatten import flatten
+from mixed_mla_cli.bundling.runner import payload_size
 from mixed_mla_cli.commands.bundle import bundle_source
 from mixed_mla_cli.errors import CommandError
+from mixed_mla_cli.project import load_project
 from mixed_mla_cli.sources import load_module
+
+pytest.importorskip("libcst")
 
 FORCED = [(None, None), *(pair for pair in itertools.product(BACKENDS, KV_FORMATS) if pair != ("aiter", "mxfp4"))]
 
 
+def source_of(folder, backend=None, kv_format=None, target="gfx950"):
+    with own_top_level_modules():
+        return bundle_source(load_project(folder), target, backend, kv_format)
+
+
 def write_bundle(folder, *forced):
     path = folder / "submission.py"
-    path.write_text(bundle_source(ROOT, *forced), encoding="utf-8")
+    path.write_text(source_of(ROOT, *forced), encoding="utf-8")
     return path
 
 
 def test_command_writes_a_file_that_check_accepts(capsys, tmp_path):
     table = copy_project(tmp_path) / "configs.py"
-    table.write_bytes(
-        codecs.BOM_UTF8 + (table.read_text() + "\n# mine\nEXTRA = 1\nassert EXTRA").encode().replace(b"\n", b"\r\n")
-    )
+    addition = '\n# mine, 3 µs\nbest = TABLES["MI355X"][(64, 1024)] = TritonRow(programs=256)'
+    table.write_bytes(codecs.BOM_UTF8 + (table.read_text() + addition).encode().replace(b"\n", b"\r\n"))
     out = tmp_path / "it's here" / "upload.py"
     run = run_cli(capsys, "bundle", "--dir", tmp_path, "--out", out, "--backend", "triton", "--kv-format", "mxfp4")
     assert run.status == 0 and "against the mxfp4 cache" in run.out, run
     assert shlex.split(run.out.splitlines()[-1])[-3:] == ["--mode", "test", str(out)]
-    assert b"\n# mine\nEXTRA = 1\n" in out.read_bytes()
+    assert addition.encode() in out.read_bytes() and f"Payload: {payload_size(out.read_text()):,} of" in run.out
     checked = run_cli(capsys, "check", out, "--shapes", "1x1024", "--probes", "1")
     assert checked.status == 0 and checked.out.splitlines()[3].split()[1:3] == ["triton", "mxfp4"], checked
 
 
 @pytest.mark.parametrize(("backend", "kv_format"), FORCED)
 def test_bundle_keeps_the_runners_rules(backend, kv_format):
-    source = bundle_source(ROOT, backend, kv_format)
+    source = source_of(ROOT, backend, kv_format)
     assert source.startswith("#!POPCORN leaderboard amd-mixed-mla\n#!POPCORN gpu MI355X\n")
-    assert len(source.encode()) <= 1_000_000 and "stream" not in source.lower()
+    assert payload_size(source) <= 60_000 and "stream" not in source.lower()
     for name, value in (("BACKEND", backend), ("KV_FORMAT", kv_format)):
         assert f"\n{name}: str | None = {json.dumps(value) if value else None}\n" in source
     assert not {"exec", "eval", "compile"} & {node.id for node in ast.walk(ast.parse(source)) if hasattr(node, "id")}
@@ -97,12 +106,12 @@ for variant in bundle.plan_variants(row, shape, bundle.Variant("portable", "gfx9
 @pytest.mark.parametrize(
     ("addition", "complaint"),
     [
-        ("# UpStream\nprint()\n", "refuses the letters 'stream', even in a comment: # UpStream"),
+        ("# UpStream\nprint()\n", r"configs.py, line \d+: the runner refuses the letters 'stream'"),
         (f"# {'x' * 1_000_000}\nprint()\n", "at most 1,000,000 bytes"),
-        ("KEY_WIDTH = 1\n", "got KEY_WIDTH in"),
-        ("import numpy as torch\n", "got torch in"),
+        ("BACKENDS = 1\n", r"configs.py, line \d+: .* got BACKENDS, which has another in .*rows.py, line"),
+        ("max = 1\n", "got max, which has another"),
+        ("import numpy as torch\n", "got torch, which has another"),
         ("import mixed_mla.rows\n", "got `import mixed_mla.rows`"),
-        ("from mixed_mla import decode\n", "got `from mixed_mla import decode`"),
         ("from mixed_mla.rows import Row as R\n", "expected `from MODULE import NAME`"),
         ("def f():\n    from utils import set_seed\n", "got `from utils import set_seed`"),
     ],
@@ -111,7 +120,7 @@ for variant in bundle.plan_variants(row, shape, bundle.Variant("portable", "gfx9
 def test_sources_that_cannot_be_bundled_are_refused(tmp_path, addition, complaint):
     append(copy_project(tmp_path) / "configs.py", addition)
     with pytest.raises(CommandError, match=complaint):
-        bundle_source(tmp_path)
+        source_of(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +134,7 @@ def test_sources_that_cannot_be_bundled_are_refused(tmp_path, addition, complain
 def test_a_bundle_that_fails_its_trial_leaves_the_old_file(capsys, tmp_path, addition, complaint):
     append(copy_project(tmp_path) / "submission.py", addition)
     out = tmp_path / "old.py"
-    out.write_text(old := bundle_source(ROOT))
+    out.write_text(old := source_of(ROOT))
     run = run_cli(capsys, "bundle", "--dir", tmp_path, "--out", out, "--backend", "torch")
     assert run.status == 2 and complaint in run.err and out.read_text() == old
 
@@ -135,15 +144,36 @@ def test_the_source_is_never_overwritten(capsys, tmp_path):
     assert run.status == 2 and "holds something else" in run.err
 
 
-def test_flattening_keeps_comments_and_leaves_out_what_is_unused(tmp_path):
-    (tmp_path / "configs.py").write_text("import math, os\n\n# why\nUSED = math.pi  # how\n\n# gone\nSPARE = os.sep\n")
-    (tmp_path / "submission.py").write_text("def answer():\n    from configs import USED\n\n    return USED\n")
-    source = flatten(tmp_path, {})
-    assert "# why\nUSED = math.pi  # how\n" in source and "def answer():\n    return USED\n" in source
-    assert source.startswith("import math\n\n") and "gone" not in source and "SPARE" not in source
+@pytest.mark.parametrize(
+    ("edit", "complaint"),
+    [
+        (
+            lambda text: text.replace("(4, 8192)", "(4, 2 * 512)", 1),
+            r"line \d+: expected each key once, got \(4, 1024\)",
+        ),
+        (lambda text: text.replace('"H100": {', '"MI355X": {'), r"line \d+: expected each key once, got 'MI355X'"),
+        (
+            lambda text: text + 'if "configs" in __file__:\n    TABLES["MI355X"][4, 1024] = TorchRow()\n',
+            r"expected TABLES\['MI355X'\]\[\(4, 1024\)\] to be TorchRow.* in the bundle, got Aiter",
+        ),
+    ],
+    ids=["shape twice", "GPU twice", "differs in the bundle"],
+)
+def test_a_table_that_would_not_hold_is_refused(capsys, tmp_path, edit, complaint):
+    table = copy_project(tmp_path) / "configs.py"
+    table.write_text(edit(table.read_text()))
+    run = run_cli(capsys, "bundle", "--dir", tmp_path, "--out", tmp_path / "out.py")
+    assert run.status == 2 and re.search(complaint, run.err) and not (tmp_path / "out.py").exists(), run
 
 
-def test_a_loop_that_edits_the_table_is_bundled(tmp_path):
-    loop = 'for my_batch in (1, 2):\n    TABLES["MI355X"][my_batch, 64] = TorchRow()\n'
-    append(copy_project(tmp_path) / "configs.py", loop)
-    assert loop in bundle_source(tmp_path)
+def test_only_runners_on_github_limit_the_payload(tmp_path):
+    noise = random.Random(0).randbytes(20_000).hex()  # 27,000 characters in the payload
+    append(copy_project(tmp_path) / "configs.py", f"# {noise}\n")
+    with pytest.raises(CommandError, match="MI355X runner's dispatch holds 65,535 characters, and this bundle needs"):
+        source_of(tmp_path)
+    assert "#!POPCORN gpu H100\n" in source_of(tmp_path, target="sm90")
+
+
+def test_the_payload_is_compressed_json_in_base64_beside_the_runners_files():
+    assert payload_size("") == len("eJxTUgIAAGgARQ==") + 13_100
+    assert payload_size("x" * 100_000) < 13_500
