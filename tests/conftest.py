@@ -5,9 +5,11 @@ import os
 import pytest
 import torch
 
+pytest_plugins = ["compiled_tests"]
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined, so before any is imported
 
 
 def pytest_configure(config):

@@ -1,0 +1,67 @@
+"""The emulated GPU: it runs launches on torch's tensors, and remembers what they did."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from mixed_mla_cli.emulator.abi import Grid
+from mixed_mla_cli.emulator.errors import EmulationError
+from mixed_mla_cli.emulator.hazards import Hazard
+from mixed_mla_cli.emulator.kernel import Kernel
+from mixed_mla_cli.emulator.launch import Launch
+from mixed_mla_cli.emulator.memory import Buffer
+from mixed_mla_cli.emulator.scheduler import Schedule, run_kernel
+from mixed_mla_cli.emulator.torch_device import storage_at
+
+_parsed_kernel = functools.lru_cache(32)(Kernel)
+
+
+@dataclass
+class Gpu:
+    """Its settings may be changed between launches."""
+
+    schedule: Schedule = Schedule()
+    edit: Callable[[str], str] | None = None  # changes each Triton kernel's assembly before it runs
+    on_progress: Callable[[float], None] | None = None  # told of each further fraction of a launch that has ended
+    launches: list[Launch] = field(default_factory=list)
+    error: EmulationError | None = None  # the first, which host code may have caught
+
+    @property
+    def hazards(self) -> list[Hazard]:
+        return [hazard for launch in self.launches for hazard in launch.hazards]
+
+    def load(self, name: str, assembly: str) -> Kernel:
+        return _parsed_kernel(name, self.edit(assembly) if self.edit else assembly)
+
+    def launch(
+        self, kernel: Kernel, grid: Grid, waves: int, arguments: bytes, pointers: dict[str, int], lds_bytes: int = 0
+    ) -> Launch:
+        """The kernel may touch the allocations that `pointers` point into. Their names appear in hazards."""
+        storages = {name: storage for name, at in pointers.items() if (storage := storage_at(at)) is not None}
+        buffers = [Buffer(storage.data_ptr(), storage.nbytes(), name) for name, storage in storages.items()]
+        launch = run_kernel(
+            kernel,
+            grid,
+            waves,
+            arguments,
+            buffers[::-1],  # an allocation keeps the last name that it is given
+            lds_bytes=lds_bytes,
+            schedule=self.schedule,
+            on_progress=self.on_progress,
+        )
+        self.launches.append(launch)
+        return launch
+
+    @contextlib.contextmanager
+    def keeping_errors(self) -> Iterator[None]:
+        """Host code that falls back on any exception must not turn what could not be emulated into a pass."""
+        try:
+            yield
+        except EmulationError as error:
+            self.error = self.error or error
+            raise
+
+    def raise_kept_error(self) -> None:
+        if self.error:
+            raise self.error
