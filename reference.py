@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from mixed_mla.formats.codecs import dequantize, quantize_fp8, quantize_mxfp4
+from mixed_mla import dequantize, quantize_fp8, quantize_fp8_ds_mla, quantize_mxfp4
 from mixed_mla.problem import KEY_WIDTH, ROPE_WIDTH, VALUE_WIDTH
 from task import input_t, output_t
 from utils import describe_mismatch, get_device, make_match_reference, relative_error
@@ -65,11 +65,20 @@ def generate_ragged_input(
     return q, {"bf16": kv, "fp8": quantize_fp8(kv), "mxfp4": quantize_mxfp4(kv)}, qo_indptr, kv_indptr, config
 
 
+def with_cache(data: input_t, kv_format: str | None) -> input_t:
+    """The input with a cache in this format. The runner's has none in fp8_ds_mla, so that one is added on request."""
+    q, kv_data, *rest = data
+    if kv_format == "fp8_ds_mla" and kv_format not in kv_data:
+        return q, {**kv_data, kv_format: quantize_fp8_ds_mla(kv_data["bf16"])}, *rest  # type: ignore[return-value]
+    return data
+
+
 def _stored_keys(data: input_t, kv_format: str, begin: int, end: int) -> torch.Tensor:
     """Rows begin..end of one cache, as float64 (tokens, 576)."""
-    if kv_format == "bf16":
-        return data[1]["bf16"][begin:end, 0].double()
-    values, scale = data[1][kv_format]
+    cache = data[1][kv_format]
+    if isinstance(cache, torch.Tensor):
+        return dequantize(cache[begin:end], dtype=torch.float64)[:, 0]
+    values, scale = cache
     return dequantize(values[begin:end], scale[begin:end] if kv_format == "mxfp4" else scale, dtype=torch.float64)[:, 0]
 
 

@@ -1,8 +1,10 @@
 """MLA decode for bf16, FP8 and MXFP4 caches."""
 
-from mixed_mla.api.decode import decode, decode_paged
-from mixed_mla.formats.codecs import dequantize, quantize_fp8, quantize_mxfp4
+from mixed_mla.api.decode import decode, decode_paged, decode_sparse, use_tables
+from mixed_mla.api.quantize import dequantize, quantize_fp8, quantize_fp8_ds_mla, quantize_mxfp4
 from mixed_mla.rows import AiterPersistentRow, AiterSplitRow, HopperRow, Row, TorchRow, TritonRow
+
+__version__ = "0.2.0"
 
 __all__ = [
     "AiterPersistentRow",
@@ -13,7 +15,10 @@ __all__ = [
     "TritonRow",
     "decode",
     "decode_paged",
+    "decode_sparse",
     "dequantize",
     "quantize_fp8",
+    "quantize_fp8_ds_mla",
     "quantize_mxfp4",
+    "use_tables",
 ]

@@ -7,9 +7,9 @@ from dataclasses import dataclass, fields
 from typing import ClassVar, get_args
 
 from mixed_mla.device import DeviceInfo
+from mixed_mla.formats.registry import KV_FORMATS
 
-KV_FORMATS = ("bf16", "fp8", "mxfp4")
-BACKENDS = ("aiter", "triton", "torch")  # in the order in which they give way
+BACKENDS = ("aiter", "triton", "torch")  # in the order in which they fall back
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from mixed_mla.rows import BACKENDS, KV_FORMATS
+from mixed_mla.formats.registry import CACHE_FORMATS, KV_FORMATS
+from mixed_mla.problem import Widths
+from mixed_mla.rows import BACKENDS
 
-BYTES_PER_TOKEN = {"bf16": 1152, "fp8": 576, "mxfp4": 306}  # what a kernel must read of each cache
+BYTES_PER_TOKEN = {name: each.token_bytes(Widths()) for name, each in CACHE_FORMATS.items()}
 
 Item = TypeVar("Item")
 

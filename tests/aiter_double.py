@@ -97,7 +97,7 @@ def pretend_mi355x(module=None):
         module.CPU = device_info
         module.describe_device.cache_clear()
 
-    become(module.DeviceInfo("AMD Instinct MI355X", "gfx950", CUS))
+    become(module.DeviceInfo("AMD Instinct MI355X", "gfx950", CUS, 160 * 1024))
     return lambda: become(real)
 
 

@@ -54,7 +54,7 @@ def write_submission(path, kv_format="bf16", keep="positions >= 0"):
     """A stranger's file: attention in float32, over the tokens for which the expression `keep` holds."""
     path.write_text(f"""
 import torch
-from mixed_mla.formats.codecs import dequantize
+from mixed_mla import dequantize
 from task import input_t
 
 def custom_kernel(data: input_t):

@@ -7,7 +7,7 @@ import torch
 
 import reference
 import utils
-from mixed_mla.formats.codecs import dequantize
+from mixed_mla import dequantize
 
 
 @pytest.fixture(scope="module", params=[1024, 8192])

@@ -65,7 +65,7 @@ def test_only_rows_that_round_to_fp8_get_the_loose_bound():
     ],
 )
 def test_a_table_is_found_by_a_word_of_the_name(name, arch, table):
-    assert table_name_for(DeviceInfo(name, arch, 100), ("MI355X", "H100")) == table
+    assert table_name_for(DeviceInfo(name, arch, 100, 65536), ("MI355X", "H100")) == table
 
 
 @pytest.mark.parametrize("shape", [Shape(1, 256), Shape(4, 8192), Shape(1000, 1024)])

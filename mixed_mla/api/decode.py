@@ -1,230 +1,192 @@
-"""The library calls, and the torch operators that stand for them under torch.compile."""
+"""The decode calls. Each sorts its arguments into tensors and settings, and leaves the checks to a cold call."""
 
-import ast
-import functools
-import operator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mixed_mla.api.checks import check_out, paged_problem, ragged_problem
-from mixed_mla.problem import VALUE_WIDTH, Problem
-from mixed_mla.rows import ROW_TYPES, Row, check_row
-from mixed_mla.runtime.dispatch import require_row, resolve_row
-from mixed_mla.runtime.launch_cache import run_call
-from mixed_mla.runtime.stream_workspace import workspace_for_stream
+from mixed_mla.api.arguments import Settings, prepare_library_call
+from mixed_mla.api.checks import checked_scalar, is_wrapper
+from mixed_mla.api.operators import call_operator
+from mixed_mla.problem import Tensors
+from mixed_mla.rows import Row, check_tables
+from mixed_mla.runtime.launch_cache import run_call, warm_calls
+from mixed_mla.runtime.tables import Tables, library_tables
+
+Columns = Tensor | tuple[Tensor, Tensor]  # all of them, or (latent, rope)
+Scale = float | Tensor | None
 
 
 def decode(
-    q: Tensor,
-    kv: Tensor,
-    qo_indptr: Tensor,
+    q: Columns,
+    kv: Columns,
+    qo_indptr: Tensor | None,
     kv_indptr: Tensor,
     *,
-    kv_scale: Tensor | None = None,
-    sm_scale: float | None = None,
+    sm_scale: Scale = None,
+    kv_indices: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    kv_scale: Scale = None,
+    q_scale: Scale = None,
+    causal: bool = True,
+    sinks: Tensor | None = None,
     max_q_len: int | None = None,
+    v_head_dim: int | None = None,
+    math: str = "16-bit",
     return_lse: bool = False,
     out: Tensor | None = None,
     row: Row | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
-    """Causal MLA decode on a ragged batch: query i of a sequence's s sees keys 0 to L - s + i of its L.
+) -> Any:
+    """MLA decode on a ragged batch: query i of a sequence's s sees keys 0 to L - s + i of its L.
 
     Args:
-        q: (total_q, heads, 576), bfloat16 or float16, with 1 to 128 heads and any strides.
-        kv: (total_kv, 1, 576) in bfloat16, float16 or FP8, or (total_kv, 1, 288) in MXFP4. It is never copied.
-        qo_indptr, kv_indptr: int32 (batch + 1,). Sequence i has rows indptr[i] to indptr[i + 1] of q and of kv.
-        kv_scale: one float32 for FP8, or a row of E8M0 scales for each token for MXFP4.
-        sm_scale: multiplies the scores; 1 / sqrt(576) by default.
+        q: (total_q, heads, columns) in bfloat16, float16 or float8_e4m3fn, or a pair (nope, rope). Any strides.
+        kv: (total_kv, width) or (total_kv, 1, width) in any format, or a pair (latent, rope). It is never copied.
+        qo_indptr, kv_indptr: int32 or int64 (batch + 1,). Sequence i has rows indptr[i] to indptr[i + 1] of q and of
+            kv. Without qo_indptr, q is (batch, heads, columns) or (batch, q_len, heads, columns).
+        sm_scale: required. The model's softmax scale, which multiplies the scores.
+        kv_indices: a flat list of page ids. With it kv is (pages, page_size, width), and kv_indptr points into it.
+        kv_lens: (batch,) lengths in tokens, for kv_indices. Required unless pages hold one token.
+        kv_scale: the scale of an FP8 cache, or a row of E8M0 scales for each slot of an MXFP4 one.
+        q_scale: the scale of an FP8 q.
+        causal: False lets every query see all L keys.
+        sinks: (heads,) logits that join the softmax's denominator and have no value. The LSE leaves them out.
         max_q_len: the most queries that a sequence has. It is a hint for speed and never changes the answer.
+        v_head_dim: the latent width. It follows from q's width, and is checked if given.
+        math: "fp8" allows rounding Q and the softmax weights to FP8, for up to 5% error instead of 0.5%.
         return_lse: also return the natural log of each sum of exponentials, as float32 (total_q, heads).
-        out: a contiguous tensor to fill and return, which must not overlap an input.
+        out: a contiguous tensor to fill and return. One that overlaps an input is refused.
         row: the backend and settings to use instead of the default.
 
     Returns:
-        (total_q, heads, 512) in q's dtype, or that and the LSE. A query with no keys gives zeros and -inf.
-        A sequence whose offsets are out of range gives NaN.
+        (total_q, heads, latent) in q's dtype (bfloat16 for FP8), or that and the LSE. A query with no keys gives zeros
+        and -inf. A sequence whose offsets, length or page ids are out of range gives NaN.
     """
-    if torch.compiler.is_compiling():
-        results = _decode_op(q, kv, qo_indptr, kv_indptr, kv_scale, sm_scale, max_q_len, return_lse, _row_text(row))
-        return _traced_result(q, results, out, return_lse)
-    result, lse = _run_ragged(q, kv, qo_indptr, kv_indptr, kv_scale, sm_scale, max_q_len, return_lse, out, row)
-    return result if lse is None else (result, lse)
+    options = "ragged" if kv_indices is None else "page_list", causal, max_q_len, v_head_dim, math, return_lse, row
+    others = qo_indptr, kv_indptr, kv_lens, kv_indices, sinks, out, None
+    return _attend(q, kv, others, sm_scale, q_scale, kv_scale, options)
 
 
 def decode_paged(
-    q: Tensor,
-    kv_pages: Tensor,
+    q: Columns,
+    kv_pages: Columns,
     block_table: Tensor,
     kv_lens: Tensor,
     *,
-    kv_scale: Tensor | None = None,
-    sm_scale: float | None = None,
+    sm_scale: Scale = None,
+    qo_indptr: Tensor | None = None,
+    kv_scale: Scale = None,
+    q_scale: Scale = None,
+    causal: bool = True,
+    sinks: Tensor | None = None,
+    max_q_len: int | None = None,
+    v_head_dim: int | None = None,
+    math: str = "16-bit",
     return_lse: bool = False,
     out: Tensor | None = None,
     row: Row | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
-    """Causal MLA decode on a paged cache. The arguments not listed here are those of `decode`.
+) -> Any:
+    """MLA decode on a paged cache. The arguments not listed here are those of `decode`.
 
     Args:
-        q: (batch, q_len, heads, 576).
-        kv_pages: (pages, page_size, 1, 576), or 288 wide in MXFP4, with any page size. It is never copied.
-        block_table: int32 (batch, pages a sequence). Entries past a sequence's last page may hold anything.
-        kv_lens: int32 (batch,), counting the tokens that the queries stand for.
+        q: (batch, q_len, heads, columns) or (batch, heads, columns); with qo_indptr, (total_q, heads, columns).
+        kv_pages: (pages, page_size, width) or (pages, page_size, 1, width), with any page size. It is never copied.
+        block_table: (batch, pages a sequence). Entries past a sequence's last page may hold anything.
+        kv_lens: (batch,), counting the tokens that the queries stand for.
         kv_scale: for MXFP4, row page x page_size + offset holds the scales of that token.
 
     Returns:
-        (batch, q_len, heads, 512) in q's dtype, or that and the LSE (batch, q_len, heads).
-        A sequence whose length or page ids are out of range gives NaN.
+        A tensor shaped like q but of the latent width, or that and the LSE.
     """
-    if torch.compiler.is_compiling():
-        results = _decode_paged_op(q, kv_pages, block_table, kv_lens, kv_scale, sm_scale, return_lse, _row_text(row))
-        return _traced_result(q, results, out, return_lse)
-    result, lse = _run_paged(q, kv_pages, block_table, kv_lens, kv_scale, sm_scale, return_lse, out, row)
-    return result if lse is None else (result, lse)
+    options = "paged", causal, max_q_len, v_head_dim, math, return_lse, row
+    others = qo_indptr, None, kv_lens, block_table, sinks, out, None
+    return _attend(q, kv_pages, others, sm_scale, q_scale, kv_scale, options)
 
 
-def _run_ragged(
-    q: Tensor,
-    kv: Tensor,
-    qo_indptr: Tensor,
-    kv_indptr: Tensor,
-    kv_scale: Tensor | None,
-    sm_scale: float | None,
-    max_q_len: int | None,
-    return_lse: bool,
-    out: Tensor | None,
-    row: Row | None,
-) -> tuple[Tensor, Tensor | None]:
-    tensors = q, kv, kv_scale, qo_indptr, kv_indptr, out
-    return run_call(
-        tensors,
-        ("ragged", sm_scale, max_q_len, return_lse, row),
-        lambda: _with_row(ragged_problem(*tensors, sm_scale, max_q_len, return_lse), row),
-        workspace_for_stream,
-    )
-
-
-def _run_paged(
-    q: Tensor,
-    kv_pages: Tensor,
-    block_table: Tensor,
-    kv_lens: Tensor,
-    kv_scale: Tensor | None,
-    sm_scale: float | None,
-    return_lse: bool,
-    out: Tensor | None,
-    row: Row | None,
-) -> tuple[Tensor, Tensor | None]:
-    tensors = q, kv_pages, kv_scale, block_table, kv_lens, out
-    return run_call(
-        tensors,
-        ("paged", sm_scale, return_lse, row),
-        lambda: _with_row(paged_problem(*tensors, sm_scale, return_lse), row),
-        workspace_for_stream,
-    )
-
-
-def _with_row(problem: Problem, row: Row | None) -> tuple[Problem, Row]:
-    if row is not None:
-        return problem, require_row(problem, row)
-    # aiter is never the default here: its plan fits one length, and in serving the lengths change at every step.
-    return problem, resolve_row(problem, "triton" if problem.q.is_cuda else "torch")
-
-
-@torch.library.custom_op("mixed_mla::decode", mutates_args=())
-def _decode_op(
-    q: Tensor,
-    kv: Tensor,
-    qo_indptr: Tensor,
-    kv_indptr: Tensor,
-    kv_scale: Tensor | None = None,
-    sm_scale: float | None = None,
-    max_q_len: int | None = None,
+def decode_sparse(
+    q: Columns,
+    kv_pages: Columns,
+    indices: Tensor,
+    *,
+    sm_scale: Scale = None,
+    topk_lens: Tensor | None = None,
+    kv_scale: Scale = None,
+    q_scale: Scale = None,
+    sinks: Tensor | None = None,
+    v_head_dim: int | None = None,
+    math: str = "16-bit",
     return_lse: bool = False,
-    row: str = "",
-) -> list[Tensor]:
-    results = _run_ragged(q, kv, qo_indptr, kv_indptr, kv_scale, sm_scale, max_q_len, return_lse, None, _row_from(row))
-    return [result for result in results if result is not None]
+    out: Tensor | None = None,
+    row: Row | None = None,
+) -> Any:
+    """MLA decode in which each query token has its own list of slots. Other arguments are those of `decode_paged`.
+
+    Args:
+        q: (total_q, heads, columns) or (batch, q_len, heads, columns).
+        indices: (total_q, k) or (batch, q_len, k) slots, each page x page_size + offset, in any order. -1 means no
+            token, a repeated slot counts each time, and any other slot out of range gives NaN.
+        topk_lens: (total_q,) or (batch, q_len): only this many entries of each list count.
+
+    Returns:
+        A tensor shaped like q but of the latent width, or that and the LSE.
+    """
+    options = "topk", False, None, v_head_dim, math, return_lse, row
+    others = None, None, topk_lens, indices, sinks, out, None
+    return _attend(q, kv_pages, others, sm_scale, q_scale, kv_scale, options)
 
 
-@torch.library.custom_op("mixed_mla::decode_paged", mutates_args=())
-def _decode_paged_op(
-    q: Tensor,
-    kv_pages: Tensor,
-    block_table: Tensor,
-    kv_lens: Tensor,
-    kv_scale: Tensor | None = None,
-    sm_scale: float | None = None,
-    return_lse: bool = False,
-    row: str = "",
-) -> list[Tensor]:
-    results = _run_paged(q, kv_pages, block_table, kv_lens, kv_scale, sm_scale, return_lse, None, _row_from(row))
-    return [result for result in results if result is not None]
+def use_tables(tables: Tables | None) -> None:
+    """Have later library calls take their rows from `tables`, such as configs.TABLES, or with None from no table."""
+    check_tables(tables or {})
+    library_tables.clear()
+    library_tables.update({gpu: dict(table) for gpu, table in (tables or {}).items()})
+    warm_calls.clear()
 
 
-@_decode_op.register_fake
-def _decode_shapes(
-    q: Tensor,
-    kv: Tensor,
-    qo_indptr: Tensor,
-    kv_indptr: Tensor,
-    kv_scale: Tensor | None = None,
-    sm_scale: float | None = None,
-    max_q_len: int | None = None,
-    return_lse: bool = False,
-    row: str = "",
-) -> list[Tensor]:
-    return _empty_results(q, return_lse)
-
-
-@_decode_paged_op.register_fake
-def _decode_paged_shapes(
-    q: Tensor,
-    kv_pages: Tensor,
-    block_table: Tensor,
-    kv_lens: Tensor,
-    kv_scale: Tensor | None = None,
-    sm_scale: float | None = None,
-    return_lse: bool = False,
-    row: str = "",
-) -> list[Tensor]:
-    return _empty_results(q, return_lse)
-
-
-def _empty_results(q: Tensor, return_lse: bool) -> list[Tensor]:
-    out = q.new_empty((*q.shape[:-1], VALUE_WIDTH))
-    return [out, q.new_empty(q.shape[:-1], dtype=torch.float32)] if return_lse else [out]
-
-
-def _traced_result(
-    q: Tensor, results: list[Tensor], out: Tensor | None, return_lse: bool
-) -> Tensor | tuple[Tensor, Tensor]:
-    if out is None:
-        out = results[0]
+def _attend(
+    q: Any, kv: Any, others: tuple[Any, ...], sm_scale: Any, q_scale: Any, kv_scale: Any, options: tuple[Any, ...]
+) -> Any:
+    """`others` are the last fields of Tensors, and `options` those of Settings."""
+    q_rope = kv_rope = q_tensor = kv_tensor = None
+    if isinstance(q, (tuple, list)) and len(q) == 2:
+        q, q_rope = q
+    if isinstance(kv, (tuple, list)) and len(kv) == 2:
+        kv, kv_rope = kv
+    is_traced = torch.compiler.is_compiling()
+    if is_traced:
+        sm_scale, q_scale, kv_scale = (_traceable(scale, q) for scale in (sm_scale, q_scale, kv_scale))
+    if kv_scale is not None and isinstance(kv_scale, Tensor):
+        kv_tensor, kv_scale = kv_scale, None
+    if q_scale is not None and isinstance(q_scale, Tensor):
+        q_tensor, q_scale = q_scale, 1.0
+    if type(sm_scale) is not float and isinstance(sm_scale, Tensor) and isinstance(q, Tensor):
+        sm_scale, q_tensor = _with_tensor_sm_scale(sm_scale, q_tensor, q.device, is_traced)
+    given = Tensors(q, q_rope, q_tensor, kv, kv_rope, kv_tensor, *others)
+    settings = sm_scale, q_scale, kv_scale, *options
+    if is_traced:
+        out, lse = call_operator(given, Settings(*settings))
     else:
-        check_out(out, q, results[0].shape)
-        out.copy_(results[0])
-    return (out, results[1]) if return_lse else out
+        try:
+            out, lse = run_call(given, settings, prepare_library_call)
+        except TypeError:
+            if not any(map(is_wrapper, given)):
+                raise
+            out, lse = call_operator(given, Settings(*settings))  # each wrapper hands over the tensor it stands for
+        if given.out is not None:
+            torch.autograd.graph.increment_version(out)
+    return out if lse is None else (out, lse)
 
 
-def _row_text(row: Row | None) -> str:
-    """A row as an operator's argument, which cannot be a dataclass: its kind and settings, as a Python literal."""
-    if row is None:
-        return ""
-    if type(row).__name__ not in ROW_TYPES:
-        check_row(row)
-    settings = ""
-    for name in row.allowed:
-        value = getattr(row, name)
-        value = operator.index(value) if type(value) is int else value  # pins an int that the tracer made symbolic
-        settings += f"{name!r}: {value!r}, "
-    return f"{type(row).__name__!r}, {{{settings}}}"
+def _traceable(scale: Any, q: Tensor) -> Any:
+    return scale
 
 
-@functools.lru_cache(maxsize=64)
-def _row_from(text: str) -> Row | None:
-    if not text:
-        return None
-    kind, settings = ast.literal_eval(text)
-    return ROW_TYPES[kind](**settings)
+def _with_tensor_sm_scale(
+    sm_scale: Tensor, q_scale: Tensor | None, device: torch.device, is_traced: bool
+) -> tuple[float, Tensor | None]:
+    """Reading a GPU's scale would sync, so it travels with Q's, which multiplies the scores too."""
+    if not is_traced:
+        checked_scalar(sm_scale, "sm_scale", sm_scale.device if sm_scale.is_cpu else device)
+        if sm_scale.is_cpu:
+            return sm_scale.item(), q_scale
+    return 1.0, sm_scale if q_scale is None else sm_scale.float() * q_scale

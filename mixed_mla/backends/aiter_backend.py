@@ -6,23 +6,22 @@ offsets: it runs on uniform ones, made together with their plan, and dispatch ha
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
+from mixed_mla.backends.views import bind_with_views
 from mixed_mla.device import DeviceInfo
-from mixed_mla.formats.codecs import native_fp8_dtype
-from mixed_mla.problem import KEY_WIDTH, VALUE_WIDTH, Problem, Shape
+from mixed_mla.formats.fp8 import native_fp8_dtype
+from mixed_mla.problem import KEY_WIDTH, VALUE_WIDTH, Launch, Problem, Widths
 from mixed_mla.rows import AiterPersistentRow, AiterRow, AiterSplitRow
-from mixed_mla.runtime.workspace import Workspace
 
 _AITER_HEADS = 16
 _AITER_TILE = 128  # tokens; a non-persistent split must get at least one tile
 _AITER_SHORTEST = 2 * _AITER_TILE  # two such splits, and clear of the planner that divides by length // 196
-_AITER_MAX_PLANS = 16  # for each scratch
+_AITER_MAX_CACHE_BYTES = 2**32  # its offsets have 32 bits
+_AITER_KEPT_BYTES = 16 * 2**20  # of plans
 
 
 class _AiterCalls(NamedTuple):
@@ -44,71 +43,99 @@ class _AiterWork(NamedTuple):
     reduce_partial_map: torch.Tensor
 
 
-@dataclass(frozen=True)
-class _AiterPlan:
-    """What is kept for one row and uniform shape. No call reads a value that another left in its buffers."""
+class _AiterPlan(NamedTuple):
+    """What is kept for one row and uniform shape. Launches only read it."""
 
-    quantize_q: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]] | None
     attend: Callable[..., None]  # (q, kv, out, sm_scale, q_scale=, kv_scale=)
+    nbytes: int
 
 
-# Plans own buffers that launches write, so each belongs to one scratch, whose launches never overlap.
-_aiter_plans: weakref.WeakKeyDictionary[Workspace, dict[tuple[AiterRow, Shape], _AiterPlan]] = (
-    weakref.WeakKeyDictionary()
-)
+# Never evicted, since a launch in flight or a captured graph may read any of them.
+_aiter_plans: dict[tuple[Any, ...], _AiterPlan] = {}
 
 
-def aiter_unsupported_reason(problem: Problem, row: AiterRow, device_info: DeviceInfo) -> str | None:
-    """Why aiter cannot run this problem, or None if it can."""
-    if device_info.arch not in ("gfx950", "gfx942"):
-        return f"it needs a gfx950 or gfx942 GPU, not {device_info.arch}"
-    if isinstance(calls := _aiter_calls(), str):
+def aiter_unsupported_reason(problem: Problem, row: AiterRow) -> str | None:
+    """Why aiter cannot run this problem, or None if it can. For meta tensors it is taken to be installed."""
+    tensors, arch, (batch, kv_len, heads, q_len) = problem.tensors, problem.device.arch, problem.shape
+    q, kv, fp8 = tensors.q, tensors.kv, native_fp8_dtype(arch)
+    if arch not in ("gfx950", "gfx942"):
+        return f"it needs a gfx950 or gfx942 GPU, not {arch}"
+    if not q.is_meta and isinstance(calls := _aiter_calls(), str):
         return calls
-    q, kv, (batch, kv_len, heads, q_len) = problem.q, problem.kv, problem.shape
-    fp8 = native_fp8_dtype(device_info.arch)
     if kv.dtype is not fp8 and kv.dtype is not torch.bfloat16:
         return f"it reads {fp8} and torch.bfloat16 caches, not {kv.dtype}"
-    if problem.block_table is not None or problem.lse is not None:
-        return "it takes no paged cache and returns no LSE"
+    if problem.kv_layout != "ragged" or tensors.lse is not None or tensors.sinks is not None:
+        return "it takes no paged cache and no sinks, and returns no LSE"
+    if problem.widths != Widths() or tensors.q_rope is not None or tensors.kv_rope is not None:
+        return f"it takes all {KEY_WIDTH} columns in one tensor"
     if heads != _AITER_HEADS or q_len != 1 or q.size(0) != batch:
         return f"it takes {_AITER_HEADS} heads and one query token a sequence"
     if batch == 0 or kv_len < _AITER_SHORTEST or kv.size(0) != batch * kv_len:
         return f"it takes a cache of exactly batch x kv_len tokens, with a kv_len of at least {_AITER_SHORTEST}"
-    if q.dtype is not torch.bfloat16 or not q.is_contiguous() or q.data_ptr() % 16 or not kv.is_contiguous():
-        return "it takes a contiguous cache and contiguous, aligned bfloat16 queries"
-    if kv.nbytes >= 2**32 or q.nbytes >= 2**31:
+    if q.dtype is not torch.bfloat16 or not q.is_contiguous() or not kv.is_contiguous():
+        return "it takes a contiguous cache and contiguous bfloat16 queries"
+    if kv.nbytes >= _AITER_MAX_CACHE_BYTES or q.nbytes >= 2**31:
         return "its 32-bit offsets need a cache under 4 GiB and queries under 2 GiB"
-    if problem.sm_scale <= 0:
-        return "it takes only a positive sm_scale"
+    if problem.sm_scale <= 0 or tensors.q_scale is not None:
+        return "it takes only a positive number as sm_scale"
     return None
 
 
-def run_aiter(problem: Problem, row: AiterRow, workspace: Workspace, device_info: DeviceInfo) -> None:
-    """Fill `problem.out` as if every sequence had `problem.shape.kv_len` tokens."""
-    plans, key = _aiter_plans.setdefault(workspace, {}), (row, problem.shape)
-    plan = plans.pop(key) if key in plans else _make_aiter_plan(problem, row, workspace, device_info)
-    plans[key] = plan  # the dict is in order of use
-    if len(plans) > _AITER_MAX_PLANS:
-        del plans[next(iter(plans))]
-    q, q_scale = plan.quantize_q(problem.q) if plan.quantize_q else (problem.q, None)
-    pages = problem.kv.view(-1, 1, 1, KEY_WIDTH)  # with a larger page, aiter attends to its first token only
-    plan.attend(q, pages, problem.out, problem.sm_scale, q_scale=q_scale, kv_scale=problem.kv_scale)
+def bind_aiter(problem: Problem, row: AiterRow) -> Launch:
+    """The launch fills the output as if every sequence had `problem.shape.kv_len` tokens."""
+    from mixed_mla.kernels.quantize_q import quantize_queries
+
+    key = row, problem.shape, problem.tensors.kv.dtype, problem.tensors.kv.device
+
+    def run(problem: Problem) -> None:
+        tensors = problem.tensors
+        plan = _aiter_plans.get(key) or _keep_aiter_plan(key, _make_aiter_plan(problem, row), tensors.q.device)
+        q, q_scale, kv_scale = tensors.q.view(-1, _AITER_HEADS, KEY_WIDTH), None, tensors.kv_scale
+        if row.q_format == "fp8":
+            q, q_scale = quantize_queries(q, tensors.kv.dtype)
+        if row.kv_format == "fp8" and kv_scale is None:
+            kv_scale = q.new_full((1,), problem.kv_scale, dtype=torch.float32)
+        pages = tensors.kv.view(-1, 1, 1, KEY_WIDTH)  # with a larger page, aiter attends to its first token only
+        out = tensors.out.view(-1, _AITER_HEADS, VALUE_WIDTH)
+        plan.attend(q, pages, out, problem.sm_scale, q_scale=q_scale, kv_scale=kv_scale)
+
+    return bind_with_views(problem, run)
 
 
-def _make_aiter_plan(problem: Problem, row: AiterRow, workspace: Workspace, device_info: DeviceInfo) -> _AiterPlan:
-    from mixed_mla.kernels.quantize_q import QueryQuantizer
+def _keep_aiter_plan(key: tuple[Any, ...], plan: _AiterPlan, device: torch.device) -> _AiterPlan:
+    """Once the room for plans is used up, further shapes are planned on every call."""
+    if plan.nbytes + sum(kept.nbytes for kept in list(_aiter_plans.values())) > _AITER_KEPT_BYTES:
+        return plan
+    _await_device(device)
+    return _aiter_plans.setdefault(key, plan)
 
+
+def _await_device(device: torch.device) -> None:
+    """Before what was just made is shared with calls on other queues."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+@functools.cache
+def _every_slot(device: torch.device) -> torch.Tensor:
+    """All plans take their kv_indices from this, which has 29 MiB."""
+    slots = torch.arange(_AITER_MAX_CACHE_BYTES // KEY_WIDTH, dtype=torch.int32, device=device)
+    _await_device(device)
+    return slots
+
+
+def _make_aiter_plan(problem: Problem, row: AiterRow) -> _AiterPlan:
     calls = _aiter_calls()
     assert not isinstance(calls, str)
-    batch, kv_len = problem.shape[:2]
-    qo_indptr = torch.arange(batch + 1, dtype=torch.int32, device=problem.q.device)
-    kv_indices = torch.arange(batch * kv_len, dtype=torch.int32, device=problem.q.device)
+    kv, (batch, kv_len, *_) = problem.tensors.kv, problem.shape
+    qo_indptr = torch.arange(batch + 1, dtype=torch.int32, device=kv.device)
+    kv_indices = _every_slot(kv.device)[: batch * kv_len]
     offsets = (qo_indptr, qo_indptr * kv_len, kv_indices, qo_indptr.new_ones(batch))  # the last: kv_last_page_lens
-    quantize_q = QueryQuantizer(problem.q, problem.kv.dtype) if row.q_format == "fp8" else None
+    nbytes = 4 * qo_indptr.nbytes + 10 * 512  # the allocator rounds each tensor up
     if isinstance(row, AiterSplitRow):
-        return _AiterPlan(quantize_q, _split_attention(calls, offsets, min(row.splits, kv_len // _AITER_TILE)))
-    work = _plan_aiter_work(calls, offsets, row, problem.kv.dtype, device_info)
-    return _AiterPlan(quantize_q, _persistent_attention(calls, offsets, work, workspace))
+        return _AiterPlan(_split_attention(calls, offsets, min(row.splits, kv_len // _AITER_TILE)), nbytes)
+    work = _plan_aiter_work(calls, offsets, row, kv.dtype, problem.device)
+    return _AiterPlan(_persistent_attention(calls, offsets, work), nbytes + sum(tensor.nbytes for tensor in work))
 
 
 def _split_attention(calls: _AiterCalls, offsets: tuple[torch.Tensor, ...], splits: int) -> Callable[..., None]:
@@ -169,20 +196,16 @@ def _plan_aiter_work(
 
 
 def _persistent_attention(
-    calls: _AiterCalls, offsets: tuple[torch.Tensor, ...], work: _AiterWork, workspace: Workspace
+    calls: _AiterCalls, offsets: tuple[torch.Tensor, ...], work: _AiterWork
 ) -> Callable[..., None]:
-    """Persistent mode by its two launches, since `mla_decode_fwd` would allocate the partial results on each call."""
-    rows = len(work.reduce_partial_map) * _AITER_HEADS
-    floats = rows * (VALUE_WIDTH + 1)
-    # The Triton kernel's room for partial results is idle until aiter is done, so plans share it where it suffices.
-    room = workspace.parts.view(-1) if workspace.parts.numel() >= floats else workspace.parts.new_empty(floats)
-    parts = room[: rows * VALUE_WIDTH].view(-1, 1, _AITER_HEADS, VALUE_WIDTH)
-    parts_lse = room[rows * VALUE_WIDTH : floats].view(-1, 1, _AITER_HEADS, 1)
+    """Persistent mode by its two launches, which takes less host time than `mla_decode_fwd`."""
+    rows = len(work.reduce_partial_map), 1, _AITER_HEADS
     # No num_kv_splits_indptr, which selects this mode; the plan; then q length, page size and KV heads.
     schedule = (*offsets, None, work.work_meta_data, work.work_indptr, work.work_info_set, 1, 1, 1)
     merges = (work.reduce_indptr, work.reduce_final_map, work.reduce_partial_map)
 
     def attend(q: torch.Tensor, kv: torch.Tensor, out: torch.Tensor, sm_scale: float, **scales: Any) -> None:
+        parts, parts_lse = (out.new_empty(*rows, width, dtype=torch.float32) for width in (VALUE_WIDTH, 1))
         calls.stage1(q, kv, *schedule, sm_scale, parts, parts_lse, out, **scales)
         calls.reduce(parts, parts_lse, *merges, 1, final_output=out)
 

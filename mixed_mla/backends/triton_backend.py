@@ -1,7 +1,6 @@
 """Launches the Triton kernels."""
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from mixed_mla.device import DeviceInfo, describe_device
 from mixed_mla.kernels.common.params import KernelParams, Variant
 from mixed_mla.kernels.compiling import compile_variant, kernel_of
 from mixed_mla.kernels.planning import plan_grid, plan_uniform_split, plan_variants
-from mixed_mla.problem import Problem, Shape
+from mixed_mla.problem import Launch, Problem, Shape, Tensors, Widths
 from mixed_mla.rows import HopperRow, TritonRow
 from mixed_mla.runtime.workspace import Workspace
 
@@ -23,7 +22,6 @@ _FLOAT_NAMES = {
     torch.float8_e4m3fnuz: "e4m3fnuz",
 }
 HAS_HOPPER_GLUON = triton.__version__.startswith(("3.6.", "3.7."))  # Gluon changes between releases
-_TWO_LAUNCHES = threading.Lock()  # another thread's launch between them would overwrite the scratch
 
 
 class _Launches(NamedTuple):
@@ -32,10 +30,28 @@ class _Launches(NamedTuple):
     shares: int
 
 
+def _missing_feature(problem: Problem) -> str | None:
+    tensors, is_ragged = problem.tensors, problem.kv_layout == "ragged"
+    indices = tensors.qo_indptr, tensors.kv_indptr, tensors.kv_lens, tensors.kv_indices
+    features = {
+        f"the {problem.kv_layout} layout": problem.kv_layout not in ("ragged", "paged"),
+        "fp8_ds_mla": problem.kv_format == "fp8_ds_mla",
+        "these widths": problem.widths != Widths(),
+        "rope columns held apart": tensors.q_rope is not None or tensors.kv_rope is not None,
+        "a scaled Q": tensors.q.itemsize == 1 or tensors.q_scale is not None,
+        "a number as kv_scale": problem.kv_format == "fp8" and tensors.kv_scale is None,
+        "int64 indices": any(index is not None and index.itemsize == 8 for index in indices),
+        "these query offsets": is_ragged != (tensors.qo_indptr is not None),
+        "causal=False or sinks": not problem.causal or tensors.sinks is not None,
+    }
+    return next((feature for feature, is_used in features.items() if is_used), None)
+
+
 def triton_unsupported_reason(problem: Problem, row: TritonRow | HopperRow) -> str | None:
     """Why this row cannot run this problem, if it cannot."""
-    device_info = describe_device(problem.q.device)
-    is_fnuz = problem.kv.dtype == torch.float8_e4m3fnuz
+    device_info, is_fnuz = problem.device, problem.tensors.kv.dtype == torch.float8_e4m3fnuz
+    if missing := _missing_feature(problem):
+        return f"the Triton kernels do not take {missing}"
     if isinstance(row, HopperRow):
         if device_info.arch != "sm90":
             return f"a HopperRow needs an sm90 GPU, got {device_info.arch}"
@@ -75,16 +91,20 @@ def _launches(row: TritonRow | HopperRow, heads: int, q_len: int, inputs: Varian
 
 
 def _input_facts(problem: Problem, unless_uniform: bool) -> Variant:
-    q, scale = problem.q, problem.kv_scale
+    q, kv, scale = problem.tensors.q, problem.tensors.kv, problem.tensors.kv_scale
     return Variant(
         "portable",
-        describe_device(q.device).arch if q.is_cuda else "cpu",
-        _FLOAT_NAMES.get(problem.kv.dtype, "mxfp4"),
+        _real_arch(q.device),
+        _FLOAT_NAMES.get(kv.dtype, "mxfp4"),
         _FLOAT_NAMES[q.dtype],
-        page_size=0 if problem.block_table is None else problem.kv.shape[1],
+        page_size=kv.shape[1] if problem.kv_layout == "paged" else 0,
         scales_aligned=scale is None or problem.kv_format != "mxfp4" or (scale.data_ptr() | scale.stride(0)) % 8 == 0,
         unless_uniform=unless_uniform,
     )
+
+
+def _real_arch(device: torch.device) -> str:
+    return describe_device(device).arch if device.type == "cuda" else "cpu"
 
 
 def _for_interpreter(tensor: torch.Tensor) -> torch.Tensor:
@@ -92,19 +112,20 @@ def _for_interpreter(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
 
 
-def _numbers_of(problem: Problem, q_strides: tuple[int, ...], launches: _Launches) -> tuple[int | float, ...]:
-    """The fields of a Call that follow its pointers."""
-    kv, scale, table, shape = problem.kv, problem.kv_scale, problem.block_table, problem.shape
+def _numbers_of(problem: Problem, launches: _Launches) -> tuple[int | float, ...]:
+    """The fields of KernelParams that follow its pointers."""
+    tensors, shape = problem.tensors, problem.shape
+    q, kv, scale, table = tensors.q, tensors.kv, tensors.kv_scale, tensors.kv_indices
     batch, capacity, item_bytes = max(shape.batch, 1), kv.shape[0], kv.element_size()
-    total_q = problem.q.shape[:-2].numel()
+    total_q = q.shape[:-2].numel()
     kv_len = min(shape.kv_len, capacity // batch) if table is None else shape.kv_len  # so that the guess is in range
     guess = Shape(shape.batch, kv_len, shape.heads, total_q // batch)
     return (
-        q_strides[0],
-        q_strides[-3],
-        q_strides[-2],
+        q.stride(0),
+        q.stride(-3),
+        q.stride(-2),
         kv.stride(0) * item_bytes,
-        (kv.stride(-3) if kv.shape[-3] > 1 else kv.shape[-1]) * item_bytes,
+        kv.stride(0 if table is None else 1) * item_bytes,
         0 if scale is None or scale.ndim < 2 else scale.stride(0),
         0 if table is None else table.stride(0),
         shape.batch,
@@ -114,64 +135,38 @@ def _numbers_of(problem: Problem, q_strides: tuple[int, ...], launches: _Launche
         guess.kv_len,
         capacity,
         *plan_uniform_split(guess, launches.variants[0], launches.shares),
-        int(problem.lse is not None),
+        int(tensors.lse is not None),
         problem.sm_scale,
     )
 
 
-def bind_triton(problem: Problem, row: TritonRow | HopperRow, *, unless_uniform: bool = False) -> Callable[..., None]:
-    """A function that runs this row on the current device, for any tensors laid out as the problem's are."""
-    q, on_gpu = problem.q, problem.q.is_cuda
-    launches = _launches(row, problem.shape.heads, problem.shape.q_len, _input_facts(problem, unless_uniform), q.device)
-    kernels, variants, _ = launches
-    # The kernels read Q 16 bytes at a time. It is small, so any other layout is copied.
-    copies_q = q.stride(-1) != 1 or any(stride % 8 for stride in q.stride()[:-1]) or q.data_ptr() % 16 != 0
-    numbers = _numbers_of(problem, torch.empty(q.shape, device="meta").stride() if copies_q else q.stride(), launches)
+def bind_triton(problem: Problem, row: TritonRow | HopperRow, *, unless_uniform: bool = False) -> Launch:
+    """With `unless_uniform`, the launch leaves alone a batch whose offsets match its shape."""
+    device, is_paged = problem.tensors.q.device, problem.kv_layout == "paged"
+    launches = _launches(row, problem.shape.heads, problem.shape.q_len, _input_facts(problem, unless_uniform), device)
+    numbers, on_gpu = _numbers_of(problem, launches), device.type == "cuda"
     pointer: Callable[[Any], Any] = torch.Tensor.data_ptr if on_gpu else _for_interpreter  # addresses launch sooner
 
-    def launch(
-        q: torch.Tensor,
-        kv: torch.Tensor,
-        kv_scale: torch.Tensor | None,
-        first_index: torch.Tensor,
-        second_index: torch.Tensor,
-        out: torch.Tensor,
-        lse: torch.Tensor | None,
-        workspace: Workspace,
-    ) -> None:
-        if copies_q:
-            q = q.clone(memory_format=torch.contiguous_format)
-        first, stats = pointer(first_index), pointer(workspace.stats)  # `stats` also stands in for what is absent
+    def launch(tensors: Tensors) -> None:
+        workspace = Workspace(device)
+        first = pointer(tensors.kv_indices if is_paged else tensors.qo_indptr)
+        stats = pointer(workspace.stats)  # also stands in for what is absent
         params = (
-            pointer(q),
-            pointer(kv if on_gpu else kv.view(torch.uint8)),
-            stats if kv_scale is None else pointer(kv_scale),
+            pointer(tensors.q),
+            pointer(tensors.kv if on_gpu else tensors.kv.view(torch.uint8)),
+            stats if tensors.kv_scale is None else pointer(tensors.kv_scale),
             first,  # read as qo_indptr when ragged
-            pointer(second_index),
+            pointer(tensors.kv_lens if is_paged else tensors.kv_indptr),
             first,  # and as block_table when paged
-            pointer(out),
-            stats if lse is None else pointer(lse),
+            pointer(tensors.out),
+            stats if tensors.lse is None else pointer(tensors.lse),
             pointer(workspace.parts),
             stats,
             pointer(workspace.counters),
         ) + numbers
         if not on_gpu:
             params = KernelParams(*params)  # a compiled kernel knows the fields' names already
-        if len(kernels) == 1:
-            kernels[0](params, variants[0])
-        else:
-            with _TWO_LAUNCHES:
-                for kernel, variant in zip(kernels, variants, strict=True):
-                    kernel(params, variant)
+        for kernel, variant in zip(launches.kernels, launches.variants, strict=True):
+            kernel(params, variant)
 
     return launch
-
-
-def run_triton(
-    problem: Problem, row: TritonRow | HopperRow, workspace: Workspace, *, unless_uniform: bool = False
-) -> None:
-    """Fills the problem's outputs. With `unless_uniform`, a batch whose offsets match its shape is left alone."""
-    is_paged = problem.block_table is not None
-    indices = (problem.block_table, problem.kv_lens) if is_paged else (problem.qo_indptr, problem.kv_indptr)
-    launch = bind_triton(problem, row, unless_uniform=unless_uniform)
-    launch(problem.q, problem.kv, problem.kv_scale, *indices, problem.out, problem.lse, workspace)

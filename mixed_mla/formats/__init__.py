@@ -1,1 +1,1 @@
-"""The cache formats."""
+"""The cache formats: one module each, and `registry` to list them."""

@@ -1,30 +1,41 @@
-"""Rows for shapes that no table lists, and the rows that `tune` tries. Pure functions of shape and machine."""
+"""Rows for shapes that no table lists, and the rows that `tune` tries. Pure functions of the problem."""
 
-from mixed_mla.device import DeviceInfo
+import dataclasses
+
 from mixed_mla.heuristics.aiter import candidate_aiter_rows, default_aiter_row
 from mixed_mla.heuristics.portable import candidate_portable_rows, portable_row
 from mixed_mla.heuristics.sm90 import hopper_rows
-from mixed_mla.problem import Shape
-from mixed_mla.rows import Row, TorchRow
+from mixed_mla.problem import Problem
+from mixed_mla.rows import Row, TorchRow, TritonRow
 
 
-def default_row(backend: str, kv_format: str, shape: Shape, device_info: DeviceInfo) -> Row:
+def default_row(backend: str, problem: Problem) -> Row:
+    facts = problem.kv_format, problem.shape, problem.device
     if backend == "aiter":
-        return default_aiter_row(kv_format, shape, device_info)
+        return default_aiter_row(*facts)
     if backend == "torch":
-        return TorchRow(kv_format=kv_format)
-    if device_info.arch == "sm90":
-        return hopper_rows(kv_format, shape, device_info)[0]
-    return portable_row(kv_format, shape, device_info)
+        return TorchRow(kv_format=problem.kv_format)
+    return hopper_rows(*facts)[0] if problem.device.arch == "sm90" else portable_row(*facts)
 
 
-def candidate_rows(backend: str, kv_format: str, shape: Shape, device_info: DeviceInfo) -> list[Row]:
+def portable_row_for(problem: Problem) -> TritonRow:
+    """What stands in for a Triton row that cannot run."""
+    return portable_row(problem.kv_format, problem.shape, problem.device)
+
+
+def guard_row(problem: Problem) -> TritonRow:
+    """For the launch that follows aiter's, and redoes a batch that was not uniform."""
+    return dataclasses.replace(portable_row_for(problem), merge="last")
+
+
+def candidate_rows(backend: str, problem: Problem) -> list[Row]:
     """The likeliest come first, in case time runs out."""
-    rows = [default_row(backend, kv_format, shape, device_info)]
+    facts = problem.kv_format, problem.shape, problem.device
+    rows = [default_row(backend, problem)]
     if backend == "aiter":
-        rows += candidate_aiter_rows(kv_format, shape, device_info)
-    elif backend == "triton" and device_info.arch == "sm90":
-        rows += [*hopper_rows(kv_format, shape, device_info), portable_row(kv_format, shape, device_info)]
+        rows += candidate_aiter_rows(*facts)
+    elif backend == "triton" and problem.device.arch == "sm90":
+        rows += [*hopper_rows(*facts), portable_row(*facts)]
     elif backend == "triton":
-        rows += candidate_portable_rows(kv_format, shape, device_info)
+        rows += candidate_portable_rows(*facts)
     return list(dict.fromkeys(rows))

@@ -33,7 +33,7 @@ def _loop_for(kv_format: str, shape: Shape, device_info: DeviceInfo) -> _Loop:
     if device_info.arch == "cpu":
         return _Loop(64, 4, 1)
     loops = _LOOPS.get(_ALIKE.get(device_info.arch, device_info.arch)) or _LOOPS["gfx" if device_info.is_amd else "sm"]
-    loop = loops[kv_format]
+    loop = loops.get(kv_format, loops["fp8"])
     # More query rows need the registers that the largest tile would take.
     return loop._replace(tile=min(loop.tile, 64)) if shape.heads * shape.q_len > 16 else loop
 

@@ -1,6 +1,7 @@
 """Rows for the Hopper kernel."""
 
 from mixed_mla.device import DeviceInfo
+from mixed_mla.kernels.blocking import block_rows_of, m_blocks_of
 from mixed_mla.problem import Shape
 from mixed_mla.rows import HopperRow
 
@@ -21,7 +22,7 @@ def _ceil(dividend: int, divisor: int) -> int:
 
 def _program_counts(shape: Shape, device_info: DeviceInfo) -> list[int]:
     """For one and two programs an SM: the most whose shares line up with the sequences, and all that fit."""
-    tiles, lanes, batch = _ceil(shape.kv_len, 64), shape.m_blocks, max(shape.batch, 1)
+    tiles, lanes, batch = _ceil(shape.kv_len, 64), m_blocks_of(shape), max(shape.batch, 1)
     counts = []
     for slots in (max(device_info.processors // lanes, 1), max(2 * device_info.processors // lanes, 1)):
         if batch <= slots:
@@ -33,12 +34,12 @@ def _program_counts(shape: Shape, device_info: DeviceInfo) -> list[int]:
 
 
 def _estimated_us(programs: int, kv_format: str, shape: Shape, device_info: DeviceInfo) -> float:
-    tiles, lanes = _ceil(shape.kv_len, 64), shape.m_blocks
-    lone_us, pair_us, read_us = _TILE_US[kv_format]
+    tiles, lanes = _ceil(shape.kv_len, 64), m_blocks_of(shape)
+    lone_us, pair_us, read_us = _TILE_US.get(kv_format, _TILE_US["fp8"])
     is_paired = programs > device_info.processors
     if is_paired and pair_us is None:
         return float("inf")
-    step_us = (2 * pair_us if is_paired and pair_us else lone_us) * (_WIDE_SLOWDOWN if shape.block_rows > 16 else 1)
+    step_us = (2 * pair_us if is_paired and pair_us else lone_us) * (_WIDE_SLOWDOWN if block_rows_of(shape) > 16 else 1)
     batch, shares = max(shape.batch, 1), programs // lanes
     share = _ceil(batch * tiles, shares)
     read_us /= lanes

@@ -3,6 +3,7 @@
 import dataclasses
 
 from mixed_mla.device import DeviceInfo
+from mixed_mla.kernels.blocking import block_rows_of, m_blocks_of
 from mixed_mla.kernels.common.params import Variant
 from mixed_mla.problem import KEY_WIDTH, Shape
 from mixed_mla.rows import HopperRow, TritonRow
@@ -19,7 +20,7 @@ def hopper_shared_bytes(variant: Variant) -> int:
 
 def plan_variants(row: TritonRow | HopperRow, shape: Shape, inputs: Variant) -> tuple[Variant, ...]:
     """One for each launch. `inputs` gives the architecture and the facts about the tensors."""
-    inputs = dataclasses.replace(inputs, rows=shape.block_rows, m_blocks=shape.m_blocks)
+    inputs = dataclasses.replace(inputs, rows=block_rows_of(shape), m_blocks=m_blocks_of(shape))
     if isinstance(row, HopperRow):
         variant = dataclasses.replace(inputs, kernel="hopper", stages=row.stages, merge="wait")
         while hopper_shared_bytes(variant) > _HOPPER_SHARED_BYTES:

@@ -50,24 +50,13 @@ def q_to_fp8_kernel(
     tl.store(values_ptr + offs, scaled.to(values_ptr.dtype.element_ty), mask=offs < count)
 
 
-class QueryQuantizer:
-    """Quantises contiguous bf16 tensors shaped like `q`. Each call overwrites the result of the last."""
-
-    def __init__(self, q: torch.Tensor, dtype: torch.dtype) -> None:
-        self.count = q.numel()
-        self.blocks = -(-self.count // _Q_BLOCK)
-        self.largest = torch.finfo(dtype).max
-        self.values = torch.empty_like(q, dtype=dtype)
-        self.scale = q.new_empty(1, dtype=torch.float32)
-        # Padded to a multiple of 16, as Q is, so that Triton compiles one variant for both.
-        self.peaks = q.new_zeros(-(-self.blocks // 16) * 16) if self.count > _Q_ONE_LAUNCH else None
-
-    def __call__(self, q: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        peaks = q
-        if self.peaks is not None:
-            peaks = self.peaks
-            q_peaks_kernel[(self.blocks,)](q, peaks, self.count, _Q_BLOCK)
-        q_to_fp8_kernel[(self.blocks,)](
-            q, peaks, self.values, self.scale, self.count, peaks.numel(), self.largest, _Q_BLOCK
-        )
-        return self.values, self.scale
+def quantize_queries(q: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """The FP8 values and the scale of a contiguous bf16 tensor."""
+    count, peaks = q.numel(), q
+    blocks = -(-count // _Q_BLOCK)
+    if count > _Q_ONE_LAUNCH:
+        peaks = q.new_empty(-(-blocks // 16) * 16)  # a multiple of 16, as Q is, so that one variant reads both
+        q_peaks_kernel[(len(peaks),)](q, peaks, count, _Q_BLOCK)
+    values, scale = q.new_empty(q.shape, dtype=dtype), q.new_empty(1, dtype=torch.float32)
+    q_to_fp8_kernel[(blocks,)](q, peaks, values, scale, count, peaks.numel(), torch.finfo(dtype).max, _Q_BLOCK)
+    return values, scale

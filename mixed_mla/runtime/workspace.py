@@ -14,7 +14,7 @@ def workspace_rows(device_info: DeviceInfo) -> int:
 
 
 class Workspace:
-    """Its size depends on the device alone, so it never moves. Launches that share one must not overlap."""
+    """Each call has its own."""
 
     def __init__(self, device: torch.device) -> None:
         rows = workspace_rows(describe_device(device))

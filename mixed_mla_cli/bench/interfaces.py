@@ -44,14 +44,14 @@ def plan_pages(kv_indptr: torch.Tensor, page_size: int, *, shuffle: bool) -> Pag
 
 
 def _cache_of(data: Input, kv_format: str) -> tuple[torch.Tensor, Any]:
-    return (data[1]["bf16"], None) if kv_format == "bf16" else data[1][kv_format]
+    return (cache, None) if isinstance(cache := data[1][kv_format], torch.Tensor) else cache
 
 
 def ragged_call(data: Input, kv_format: str, row: Row | None) -> Call:
     q, _, qo_indptr, kv_indptr, config = data
     kv, scale = _cache_of(data, kv_format)
-    q_len = config["q_seq_len"]
-    return cast(Call, lambda: mixed_mla.decode(q, kv, qo_indptr, kv_indptr, kv_scale=scale, max_q_len=q_len, row=row))
+    options = {"kv_scale": scale, "sm_scale": config["sm_scale"], "max_q_len": config["q_seq_len"], "row": row}
+    return cast(Call, lambda: mixed_mla.decode(q, kv, qo_indptr, kv_indptr, **options))
 
 
 def paged_call(data: Input, kv_format: str, row: Row | None, page_size: int) -> Call:
@@ -61,7 +61,8 @@ def paged_call(data: Input, kv_format: str, row: Row | None, page_size: int) -> 
     pages = paging.scatter(kv).view(torch.uint8).unflatten(0, (-1, page_size)).view(kv.dtype)
     scale = paging.scatter(scale) if kv_format == "mxfp4" else scale
     block_table = paging.block_table()
-    return cast(Call, lambda: mixed_mla.decode_paged(q, pages, block_table, paging.kv_lens, kv_scale=scale, row=row))
+    options = {"kv_scale": scale, "sm_scale": data[4]["sm_scale"], "row": row}
+    return cast(Call, lambda: mixed_mla.decode_paged(q, pages, block_table, paging.kv_lens, **options))
 
 
 def graph_call(call: Call) -> Call:

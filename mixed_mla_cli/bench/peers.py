@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from mixed_mla import quantize_fp8
 from mixed_mla.device import DeviceInfo
-from mixed_mla.formats.codecs import quantize_fp8
 from mixed_mla.problem import KEY_WIDTH, ROPE_WIDTH, VALUE_WIDTH
 from mixed_mla_cli.bench.interfaces import plan_pages
 from mixed_mla_cli.bench.timing import Call

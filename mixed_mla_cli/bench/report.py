@@ -122,7 +122,7 @@ def to_json(device_info: DeviceInfo, settings: dict[str, Any], results: list[Res
     versions = {name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in modules}
     report: dict[str, Any] = {
         "date": datetime.datetime.now(datetime.UTC).date().isoformat(),
-        "machine": device_info._asdict(),
+        "machine": {"name": device_info.name, "arch": device_info.arch, "processors": device_info.processors},
         "versions": {"python": platform.python_version(), **versions},
         **settings,
         "results": [asdict(result, dict_factory=_without_nan) | {"series": result.series} for result in results],

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from mixed_mla.api.arguments import library_row
 from mixed_mla.device import describe_device
 from mixed_mla.heuristics.defaults import default_row
 from mixed_mla.rows import Row
-from mixed_mla.runtime.dispatch import preferred_backend
+from mixed_mla.runtime.meta import meta_problem
 from mixed_mla_cli import options
 from mixed_mla_cli.bench import report
 from mixed_mla_cli.bench.interfaces import graph_call, paged_call, ragged_call
@@ -79,8 +80,8 @@ class Bench:
             yield from (f"{name}:{size}" for size in self.args.page_size) if name == "decode_paged" else [name]
 
     def _heuristic_row(self, result: Result, workload: Workload) -> Row:
-        backend = self.args.backend or preferred_backend(self.device_info)
-        return default_row(backend, result.forced_format or "fp8", workload.shape, self.device_info)
+        problem = meta_problem(workload.shape, result.forced_format or "fp8", self.device_info)
+        return default_row(self.args.backend, problem) if self.args.backend else library_row(problem)
 
     def _prepare(self, result: Result, workload: Workload, data: Input) -> tuple[Call, Any]:
         """The call to time, and the row that it runs if that is known."""

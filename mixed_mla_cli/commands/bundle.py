@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 import mixed_mla
+from mixed_mla.formats.registry import COMPETITION_FORMATS
 from mixed_mla_cli import options
 from mixed_mla_cli.bundling.runner import LEADERBOARD, MAX_PAYLOAD, RUNNER_GPUS, check_size, payload_size
 from mixed_mla_cli.errors import CommandError
@@ -67,6 +68,8 @@ def _checked_bundle(args: argparse.Namespace) -> str:
     backend, kv_format = args.backend or project.submission.BACKEND, args.kv_format or project.submission.KV_FORMAT
     if (backend, kv_format) == ("aiter", "mxfp4"):
         raise CommandError("--kv-format: expected bf16 or fp8 for aiter, got mxfp4, which the triton backend reads")
+    if kv_format not in (None, *COMPETITION_FORMATS):
+        raise CommandError(f"--kv-format: expected one of the runner's {COMPETITION_FORMATS}, got {kv_format}")
     import_module("triton")  # the trial needs it, and its absence is explained better from here
     source = bundle_source(project, args.target, args.backend, args.kv_format)
     if RUNNER_GPUS[args.target].is_on_github:

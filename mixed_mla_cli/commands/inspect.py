@@ -11,11 +11,13 @@ import triton
 
 from mixed_mla.backends.triton_backend import variants_for
 from mixed_mla.device import KNOWN_DEVICES, DeviceInfo
-from mixed_mla.heuristics.defaults import default_row, portable_row
+from mixed_mla.formats.registry import COMPETITION_FORMATS
+from mixed_mla.heuristics.defaults import default_row, guard_row
 from mixed_mla.kernels.common.params import Variant
 from mixed_mla.problem import Shape
-from mixed_mla.rows import KV_FORMATS, AiterRow, HopperRow, Row, TritonRow, table_name_for
+from mixed_mla.rows import AiterRow, HopperRow, Row, TritonRow, table_name_for
 from mixed_mla.runtime.dispatch import preferred_backend
+from mixed_mla.runtime.meta import meta_problem
 from mixed_mla_cli.compiler.machine_code import SHARED_BYTES, BuildError, MachineCode, build
 from mixed_mla_cli.errors import CommandError
 from mixed_mla_cli.project import load_project
@@ -36,7 +38,7 @@ class Choice(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", required=True, choices=tuple(SHARED_BYTES), help="the architecture to compile for")
-    parser.add_argument("--kv-format", choices=KV_FORMATS, help="read this cache for every shape")
+    parser.add_argument("--kv-format", choices=COMPETITION_FORMATS, help="read this cache for every shape")
     parser.add_argument("--dir", type=Path, help="the folder with submission.py and configs.py (default: this one)")
 
 
@@ -50,10 +52,11 @@ def choose_rows(table: Mapping[tuple[int, int], Row], kv_format: str | None, dev
         cache = kv_format or (listed.kv_format if listed else "fp8")
         if listed and listed.kv_format != cache:
             listed = None
-        row = listed if listed and backend == "triton" else default_row("triton", cache, shape, device_info)
+        problem = meta_problem(shape, cache, device_info)
+        row = listed if listed and backend == "triton" else default_row("triton", problem)
         assert isinstance(row, (TritonRow, HopperRow))
         falls_back = backend == "aiter" and cache == "mxfp4"
-        unforced = row if falls_back else listed or default_row(backend, cache, shape, device_info)
+        unforced = row if falls_back else listed or default_row(backend, problem)
         choices.append(Choice(shape, row, row is listed, unforced))
     return choices
 
@@ -61,7 +64,7 @@ def choose_rows(table: Mapping[tuple[int, int], Row], kv_format: str | None, dev
 def variants_of(row: Row, shape: Shape, device_info: DeviceInfo) -> tuple[Variant, ...]:
     """An aiter row has one too: the launch that follows it, to redo a batch that was not uniform."""
     if isinstance(row, AiterRow):
-        guard = replace(portable_row(row.kv_format, shape, device_info), merge="last")
+        guard = guard_row(meta_problem(shape, row.kv_format, device_info))
         return tuple(replace(variant, unless_uniform=True) for variant in variants_for(guard, shape, device_info))
     return variants_for(row, shape, device_info) if isinstance(row, (TritonRow, HopperRow)) else ()
 

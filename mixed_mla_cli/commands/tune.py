@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from mixed_mla.api.checks import competition_problem, competition_shape
+from mixed_mla.api.competition import competition_problem
 from mixed_mla.device import DeviceInfo, describe_device
 from mixed_mla.heuristics.defaults import candidate_rows
 from mixed_mla.rows import BACKENDS, HopperRow, Row, TritonRow, table_name_for
@@ -45,10 +45,10 @@ def _plan(
         current = project.submission.choose_row(data)
     except ValueError as error:
         raise CommandError(str(error)) from error
-    problem = competition_problem(data, competition_shape(data), current.kv_format)
+    problem = competition_problem(data, current)
     # On a GPU, torch is never the fastest.
     backends = [args.backend] if args.backend else [current.backend] if device_info.arch == "cpu" else BACKENDS[:2]
-    rows = [row for name in backends for row in candidate_rows(name, current.kv_format, workload.shape, device_info)]
+    rows = [row for name in backends for row in candidate_rows(name, problem)]
     return [
         current,
         *(row for row in rows if row.error_bound <= bound and not (row.fault or unsupported_reason(problem, row))),

@@ -11,7 +11,6 @@ from cases import assert_correct, make_case, same_bits
 import mixed_mla
 from mixed_mla import TorchRow, TritonRow
 from mixed_mla.backends import torch_backend
-from mixed_mla.runtime import stream_workspace
 
 LAYOUTS = pytest.mark.parametrize("page_size", [None, 16], ids=["ragged", "paged"])
 FEATURES = {
@@ -53,7 +52,7 @@ def test_the_torch_backend_on_a_gpu(page_size):
 
 def test_the_torch_backend_batches_short_sequences_and_cuts_long_ones(monkeypatch):
     gathers, gather = [], torch_backend._gather_keys
-    monkeypatch.setattr(torch_backend, "_gather_keys", lambda *args: gathers.append(args[2].numel()) or gather(*args))
+    monkeypatch.setattr(torch_backend, "_gather_keys", lambda *args: gathers.append(args[1].numel()) or gather(*args))
     case = make_case([20_000] + [10] * 100)
     assert_correct(case, *case.run())
     assert len(gathers) == 4 and max(gathers) <= 8192
@@ -83,11 +82,11 @@ def test_memcheck_paged():
 
 
 @LAYOUTS
-def test_out_is_returned_and_the_scale_has_a_default(page_size, device):
+def test_out_is_returned(page_size, device):
     case = make_case([40, 7], page_size=page_size, device=device)
     room = case.q.new_full((4, *case.q.shape[1:-1], 512), 7)
     out = room[1:3]
-    assert case.call(out=out, sm_scale=None) is out
+    assert case.call(out=out) is out
     assert_correct(case, out)
     assert (room[::3] == 7).all()
 
@@ -106,11 +105,15 @@ def test_opcheck(page_size, device):
     for kv_format, return_lse in (("bf16", False), ("mxfp4", True)):
         case = make_case([48, 16], kv_format=kv_format, page_size=page_size, device=device, margin=0)
         kv, scale = (x if kv_format == "bf16" else x.view(torch.uint8) for x in (case.kv, case.kv_scale))
-        report = torch.library.opcheck(op, (case.q, kv, *case.index, scale), {"return_lse": return_lse})
+        report = torch.library.opcheck(
+            op, (case.q, kv, *case.index, scale), {"sm_scale": 0.1, "return_lse": return_lse}
+        )
         assert set(report.values()) == {"SUCCESS"}
     case = make_case([48, 16], page_size=page_size, device=device, margin=0)
     all_but_the_schema = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
-    report = torch.library.opcheck(op, (case.q, case.kv, *case.index, case.kv_scale), test_utils=all_but_the_schema)
+    report = torch.library.opcheck(
+        op, (case.q, case.kv, *case.index, case.kv_scale, 0.1), test_utils=all_but_the_schema
+    )
     assert set(report.values()) == {"SUCCESS"}
 
 
@@ -130,10 +133,10 @@ def test_torch_compile_honours_each_row():
     torch.compiler.reset()
     case = make_case([40, 7])
     compiled = torch.compile(mixed_mla.decode, fullgraph=True, backend="aot_eager")
-    assert_correct(case, compiled(case.q, case.kv, *case.index, kv_scale=case.kv_scale, row=TorchRow()))
+    assert_correct(case, compiled(**case.arguments, row=TorchRow()))
     for programs in (0, -1, -2):
         with pytest.raises(ValueError, match=f"programs must be .* got {programs}"):
-            compiled(case.q, case.kv, *case.index, kv_scale=case.kv_scale, row=TritonRow(programs=programs))
+            compiled(**case.arguments, row=TritonRow(programs=programs))
 
 
 @LAYOUTS
@@ -141,20 +144,7 @@ def test_inductor_compiles_the_call(page_size, device):
     torch.compiler.reset()
     decode = torch.compile(mixed_mla.decode_paged if page_size else mixed_mla.decode, fullgraph=True)
     case = make_case([40, 7], kv_format="mxfp4" if page_size else "fp8", page_size=page_size, device=device)
-    assert_correct(case, *decode(case.q, case.kv, *case.index, kv_scale=case.kv_scale, return_lse=True))
-
-
-@pytest.mark.gpu
-def test_scratch_stays_bounded_over_many_streams():
-    case = make_case([3000, 70], device="cuda")
-    expected, outs = case.call(), []
-    torch.cuda.synchronize()
-    for _ in range(2 * stream_workspace.MAX_WORKSPACES):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            outs.append(case.call())
-    torch.cuda.synchronize()
-    assert all(same_bits(out, expected) for out in outs)
-    assert stream_workspace._kept_workspace.cache_info().currsize == stream_workspace.MAX_WORKSPACES
+    assert_correct(case, *decode(**case.arguments, return_lse=True))
 
 
 def test_the_documented_examples_run():

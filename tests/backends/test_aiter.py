@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import configs
 import submission
 from mixed_mla import AiterPersistentRow, AiterSplitRow, HopperRow, TorchRow, TritonRow
+from mixed_mla.api import arguments, competition
 from mixed_mla.backends import aiter_backend
 from mixed_mla.device import DeviceInfo
 from mixed_mla.runtime import dispatch
@@ -38,9 +39,11 @@ def double(request, monkeypatch, device):
     if torch.version.hip:
         pytest.skip("the double would clash with a real aiter")
     pytest.importorskip("triton")
-    for module in (dispatch, submission):
+    for module in (arguments, competition):
         monkeypatch.setattr(
-            module, "describe_device", lambda _: DeviceInfo("AMD Instinct MI355X", "gfx950", aiter_double.CUS)
+            module,
+            "describe_device",
+            lambda _: DeviceInfo("AMD Instinct MI355X", "gfx950", aiter_double.CUS, 160 * 1024),
         )
     dispatch._log_fallback.cache_clear()
     yield aiter_double.install(getattr(request, "param", "pinned"))
@@ -83,8 +86,7 @@ def test_uneven_queries_in_tensors_of_uniform_shape(double, device):
 
 
 def test_the_double_is_misled_by_a_stale_plan_and_refuses_swapped_buffers(double, device, monkeypatch):
-    entries = dispatch._triton_entries()._replace(run=lambda *args, **options: None)
-    monkeypatch.setattr(dispatch, "_triton_entries", lambda: entries)
+    monkeypatch.setattr("mixed_mla.backends.triton_backend.bind_triton", lambda *_, **__: lambda tensors: None)
     check_row_on(uniform_case([300, 300], device), ROWS[0])
     with pytest.raises(AssertionError, match="are off by"):
         check_row_on(uniform_case([280, 320], device), ROWS[0])
@@ -118,7 +120,7 @@ def test_the_q_quantiser(batch, device):
     quantize_q = pytest.importorskip("mixed_mla.kernels.quantize_q")
     q = torch.randn(batch, 16, 576, device=device).bfloat16()
     q[-1, -1, -1], q[0, 0, 0], q[0, 0, 1] = -9, math.nan, math.inf
-    values, scale = quantize_q.QueryQuantizer(q, torch.float8_e4m3fn)(q)
+    values, scale = quantize_q.quantize_queries(q, torch.float8_e4m3fn)
     assert scale.item() == pytest.approx(9 / 448)
     assert (values.float() * scale - q).flatten()[2:].norm() < 0.03 * math.sqrt(q.numel())
     assert device == "cpu" or values.float()[0, 0, :2].isnan().all()  # the interpreter's cast loses NaN
@@ -167,25 +169,27 @@ def test_a_warm_call_makes_these_launches_and_no_sync(double, row, batch, expect
             return op(*args, **(kwargs or {}))
 
     calls = aiter_backend._aiter_calls()._replace(**{name: recorder(name) for name in ("stage1", "reduce", "decode")})
-    entries = dispatch._triton_entries()._replace(run=recorder("guard"))
     data = uniform_case([256] * batch, device).competition_data()
     with monkeypatch.context() as patch:
         patch.setattr(aiter_backend, "_aiter_calls", lambda: calls)
-        patch.setattr(dispatch, "_triton_entries", lambda: entries)
+        patch.setattr("mixed_mla.backends.triton_backend.bind_triton", lambda *_, **__: recorder("guard"))
         for name in ("q_peaks_kernel", "q_to_fp8_kernel"):
-            patch.setattr(quantize_q, name, {(blocks,): recorder(name) for blocks in range(16)})
+            patch.setattr(quantize_q, name, {(blocks,): recorder(name) for blocks in range(17)})
         submission.run_row(data, row)
         launches.clear()
+        patch.setattr(submission, "prepare_competition", None)
         with RecordTorch():
             submission.run_row(data, row)
     assert launches == expected and double.launches.count("plan") <= 1
-    assert torch_ops == {"new_empty", "view"}
+    assert torch_ops <= {"new_empty", "view", "as_strided", "detach"}
 
 
-def test_the_least_recently_used_plan_is_dropped(double, device, monkeypatch):
-    monkeypatch.setattr(aiter_backend, "_AITER_MAX_PLANS", 2)
-    for kv_len, plans_made in ((256, 1), (257, 2), (256, 2), (258, 3), (256, 3), (257, 4)):
-        submission.run_row(uniform_case([kv_len], device).competition_data(), ROWS[0])
+def test_plans_past_the_room_for_them_are_made_on_each_call(double, device, monkeypatch):
+    submission.run_row(uniform_case([256], device).competition_data(), ROWS[0])
+    [plan] = aiter_backend._aiter_plans.values()
+    monkeypatch.setattr(aiter_backend, "_AITER_KEPT_BYTES", 2 * plan.nbytes)
+    for kv_len, plans_made in ((257, 2), (256, 2), (258, 3), (258, 4), (257, 4)):
+        check_row_on(uniform_case([kv_len], device), ROWS[0])
         assert double.launches.count("plan") == plans_made
 
 
@@ -217,7 +221,7 @@ def test_absent_backends_give_way_in_order(double, device, monkeypatch, caplog):
     assert submission.choose_row(case.competition_data()).backend == "aiter"
     aiter_double.uninstall()
     assert submission.choose_row(case.competition_data()).backend == "triton"
-    monkeypatch.setattr(dispatch, "_triton_entries", lambda: "Triton cannot be imported")
+    monkeypatch.setitem(sys.modules, "mixed_mla.backends.triton_backend", None)
     assert_correct(case, submission.custom_kernel(case.competition_data()))
     assert len(caplog.messages) == 2 and "using torch instead of aiter (aiter cannot be" in caplog.messages[1]
 

@@ -16,7 +16,8 @@ from cli_support import ROOT, append, copy_project, own_top_level_modules, run_c
 
 import reference
 from configs import TABLES
-from mixed_mla.rows import BACKENDS, KV_FORMATS
+from mixed_mla.formats.registry import COMPETITION_FORMATS
+from mixed_mla.rows import BACKENDS
 from mixed_mla_cli.bundling.runner import payload_size
 from mixed_mla_cli.commands.bundle import bundle_source
 from mixed_mla_cli.errors import CommandError
@@ -25,7 +26,10 @@ from mixed_mla_cli.sources import load_module
 
 pytest.importorskip("libcst")
 
-FORCED = [(None, None), *(pair for pair in itertools.product(BACKENDS, KV_FORMATS) if pair != ("aiter", "mxfp4"))]
+FORCED = [
+    (None, None),
+    *(pair for pair in itertools.product(BACKENDS, COMPETITION_FORMATS) if pair != ("aiter", "mxfp4")),
+]
 
 
 def source_of(folder, backend=None, kv_format=None, target="gfx950"):
@@ -93,8 +97,8 @@ def test_bundles_kernels_compile_for_gfx950(tmp_path, monkeypatch):
     script = """
 import submission as bundle
 
-machine, shape = bundle.DeviceInfo("AMD Instinct MI355X", "gfx950", 256), bundle.Shape(32, 8192)
-row = bundle.default_row("triton", "fp8", shape, machine)
+machine, shape = bundle.DeviceInfo("AMD Instinct MI355X", "gfx950", 256, 160 * 1024), bundle.Shape(32, 8192)
+row = bundle.portable_row("fp8", shape, machine)
 for variant in bundle.plan_variants(row, shape, bundle.Variant("portable", "gfx950", "e4m3fn")):
     print(bundle.compile_variant(variant).asm["amdgcn"])
 """

@@ -84,7 +84,7 @@ def test_a_users_own_utils_is_not_loaded(capsys, tmp_path, monkeypatch):
         ("check --shapes 999999999x1", "at most 65,536 sequences"),
         ("check --shapes 4x999999999999", "tokens, got 3,999,999,999,996"),
         ("check --shapes 2000x1000000", "--shapes: expected a shape that fits"),
-        ("check --heads 129", "--heads: expected a whole number from 1 to 128, got '129'"),
+        ("check --heads 257", "--heads: expected a whole number from 1 to 256, got '257'"),
         ("bench --kv-format fp8,int4", "got 'int4'"),
         ("bench --json .", "got the folder"),
         ("bench stranger.py --interface decode", "--interface: expected custom_kernel"),

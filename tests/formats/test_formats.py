@@ -7,7 +7,7 @@ import torch
 from cases import make_case, same_bits, stored_keys
 
 from mixed_mla import dequantize, quantize_fp8, quantize_mxfp4
-from mixed_mla.formats import codecs as formats
+from mixed_mla.formats import chunked as formats
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +48,7 @@ def test_round_trip(quantize, error, dtype, device):
     assert dequantize(*quantize(x[:0])).shape == (0, 50, 1, 576)
     for wild in (math.nan, math.inf):
         x[1, 2, 0, 3] = wild
-        assert dequantize(*quantize(x))[1, 2, 0, 3].isnan()
+        assert dequantize(*quantize(x)).isnan().any(-1).nonzero().tolist() == [[1, 2, 0]]
 
 
 @pytest.mark.parametrize("kv_format", ["bf16", "fp8", "mxfp4"])
@@ -63,7 +63,7 @@ def test_bad_arguments_are_named():
     x = torch.zeros(4, 1, 576)
     for message, call in (
         ("^x must be .* got torch.int32", lambda: quantize_fp8(x.int())),
-        (r"^x must be .* \(4, 1, 512\)", lambda: quantize_mxfp4(x[..., :512])),
+        (r"^x must be .* \(4, 1, 500\)", lambda: quantize_mxfp4(x[..., :500])),
         ("^dtype must be", lambda: quantize_fp8(x, torch.float8_e5m2)),
         ("^dtype must be", lambda: dequantize(x.bfloat16(), dtype=torch.int8)),
         ("^kv_scale must be", lambda: dequantize(quantize_fp8(x)[0], x)),

@@ -12,13 +12,14 @@ import triton.language as tl
 from cases import assert_correct, exact, make_case, poison, stored_keys
 from conftest import HAS_GPU
 
+from mixed_mla import dequantize
 from mixed_mla.backends import triton_backend
 from mixed_mla.device import CPU, KNOWN_DEVICES, DeviceInfo, describe_device
-from mixed_mla.formats.codecs import dequantize
+from mixed_mla.formats.registry import COMPETITION_FORMATS
 from mixed_mla.heuristics.portable import candidate_portable_rows, portable_row
 from mixed_mla.kernels.planning import plan_grid, plan_variants
 from mixed_mla.problem import Shape
-from mixed_mla.rows import KV_FORMATS, TritonRow, check_row
+from mixed_mla.rows import TritonRow, check_row
 
 
 class Path(NamedTuple):
@@ -183,11 +184,16 @@ def test_fp8_math_is_refused_without_hardware_for_the_cache(device):
 
 RANKED = [Shape(batch, kv_len) for batch in (4, 32, 64, 256) for kv_len in (1024, 8192)]
 ODD = [Shape(0, 0), Shape(1, 1, 1, 0), Shape(1, 131072), Shape(133, 4096, 9, 3), Shape(65536, 7, 128, 8)]
-MACHINES = [*KNOWN_DEVICES.values(), CPU, DeviceInfo("RTX 4090", "sm89", 128), DeviceInfo("Radeon", "gfx1100", 48)]
+MACHINES = [
+    *KNOWN_DEVICES.values(),
+    CPU,
+    DeviceInfo("RTX 4090", "sm89", 128, 99 * 1024),
+    DeviceInfo("Radeon", "gfx1100", 48, 65536),
+]
 
 
 @pytest.mark.parametrize("device_info", MACHINES, ids=lambda device_info: device_info.arch)
-@pytest.mark.parametrize("kv_format", KV_FORMATS)
+@pytest.mark.parametrize("kv_format", COMPETITION_FORMATS)
 def test_the_rule_gives_few_kernels_and_valid_rows(device_info, kv_format):
     for shape in RANKED + ODD:
         rows = candidate_portable_rows(kv_format, shape, device_info)
@@ -201,7 +207,7 @@ def test_the_rule_gives_few_kernels_and_valid_rows(device_info, kv_format):
     assert len({v for shape, row in rows.items() for v in triton_backend.variants_for(row, shape, device_info)}) <= 4
 
 
-@pytest.mark.parametrize("kv_format", KV_FORMATS)
+@pytest.mark.parametrize("kv_format", COMPETITION_FORMATS)
 def test_mi355x_rows_fill_its_cus_with_shares_that_line_up(kv_format):
     device_info = KNOWN_DEVICES["gfx950"]
     rows = {shape[:2]: portable_row(kv_format, shape, device_info) for shape in RANKED}

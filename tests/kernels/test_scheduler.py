@@ -7,11 +7,12 @@ import torch
 from cases import assert_correct, make_case, same_bits
 
 from mixed_mla import HopperRow, TritonRow, quantize_fp8, quantize_mxfp4
-from mixed_mla.api import decode as library
 from mixed_mla.device import KNOWN_DEVICES, describe_device
+from mixed_mla.formats.registry import COMPETITION_FORMATS
 from mixed_mla.heuristics.defaults import candidate_rows, default_row
 from mixed_mla.problem import Shape
-from mixed_mla.rows import KV_FORMATS, check_row
+from mixed_mla.rows import check_row
+from mixed_mla.runtime.meta import meta_problem
 from mixed_mla.runtime.workspace import Workspace
 
 H100 = KNOWN_DEVICES["sm90"]
@@ -33,7 +34,7 @@ def uniform_case(batch, kv_len, page_size=None, **options):
 def test_every_cut_in_the_interpreter(merge, monkeypatch):
     """Programs run one at a time here, so each that waits gives up, and the last arrival steps in."""
     workspace = Workspace(torch.device("cpu"))
-    monkeypatch.setattr(library, "workspace_for_stream", lambda device: workspace)
+    monkeypatch.setattr("mixed_mla.backends.triton_backend.Workspace", lambda device: workspace)
     cases = [uniform_case(3, 70, heads=2), uniform_case(2, 80, 16, heads=2), make_case([130, 0, 20], heads=2)]
     for case, counts in zip(cases, [(2, 4, 7), (3, 4), (3, 12)], strict=True):
         for programs in counts:
@@ -82,7 +83,7 @@ def test_every_merge_of_the_portable_loop_on_a_gpu(merge):
 
 @on_hopper
 @pytest.mark.parametrize("page_size", [None, 16], ids=["ragged", "paged"])
-@pytest.mark.parametrize("kv_format", KV_FORMATS)
+@pytest.mark.parametrize("kv_format", COMPETITION_FORMATS)
 def test_every_merge_size_on_hopper(kv_format, page_size):
     options = {"kv_format": kv_format, "page_size": page_size, "device": "cuda"}
     cases = [uniform_case(1, 17000, **options), uniform_case(7, 3000, **options), make_case([9000, 1, 700], **options)]
@@ -99,7 +100,7 @@ def test_deeper_rings_on_hopper(stages):
 
 
 @on_hopper
-@pytest.mark.parametrize("kv_format", KV_FORMATS)
+@pytest.mark.parametrize("kv_format", COMPETITION_FORMATS)
 def test_scores_that_keep_rising_on_hopper(kv_format):
     """The loop puts off rescaling. Here each head's scores climb at its own rate, from far below to far above that."""
     case = uniform_case(1, 2000, kv_format="bf16", device="cuda", q_gain=0.1)
@@ -130,9 +131,9 @@ def test_programs_that_cannot_all_run_at_once_do_not_deadlock(monkeypatch):
 def test_the_rule_gives_valid_rows_for_any_shape(arch):
     shapes = [Shape(0, 0), Shape(1, 1, 1), Shape(7, 3000, 37, 3), Shape(2**20, 2047, 128, 8), Shape(1, 2**31 - 2**17)]
     for shape in shapes:
-        for kv_format in KV_FORMATS:
-            rows = candidate_rows("triton", kv_format, shape, KNOWN_DEVICES[arch])
-            assert rows[0] == default_row("triton", kv_format, shape, KNOWN_DEVICES[arch])
+        for kv_format in COMPETITION_FORMATS:
+            rows = candidate_rows("triton", meta_problem(shape, kv_format, KNOWN_DEVICES[arch]))
+            assert rows[0] == default_row("triton", meta_problem(shape, kv_format, KNOWN_DEVICES[arch]))
             for row in rows:
                 check_row(row)
                 assert row.kv_format == kv_format
@@ -140,7 +141,7 @@ def test_the_rule_gives_valid_rows_for_any_shape(arch):
 
 def test_the_hopper_rule_lines_shares_up_with_sequences_unless_that_idles_the_gpu():
     programs = {
-        shape: default_row("triton", "fp8", Shape(*shape), H100).programs
+        shape: default_row("triton", meta_problem(Shape(*shape), "fp8", H100)).programs
         for shape in [(4, 1024), (32, 8192), (7, 3000), (100, 777), (133, 4096), (300, 1000)]
     }
     assert list(programs.values()) == [64, 128, 112, 100, 132, 264]

@@ -10,6 +10,7 @@ import submission
 from mixed_mla import TritonRow
 from mixed_mla.api import decode as library
 from mixed_mla.runtime import launch_cache as warm
+from mixed_mla.runtime import tables
 
 pytest.importorskip("triton")
 
@@ -20,7 +21,7 @@ ROW = TritonRow(programs=3, tile=32)
 def test_a_repeated_call_reads_new_values_and_lengths_without_checking_again(page_size, device, monkeypatch):
     first, second = (make_case(lens, page_size=page_size, device=device, seed=lens[0]) for lens in ([40, 9], [9, 40]))
     earlier = first.call(row=ROW, return_lse=True)
-    monkeypatch.setattr(library, "_with_row", None)
+    monkeypatch.setattr(library, "prepare_library_call", None)
     assert_correct(second, *second.call(row=ROW, return_lse=True))
     assert_correct(first, *earlier)
 
@@ -43,7 +44,7 @@ def test_a_change_of_layout_or_setting_is_noticed(device):
 def test_custom_kernel_notices_a_change_of_config_or_table(device, monkeypatch):
     case = make_case([32, 32], device=device, margin=0)
     monkeypatch.setattr(submission, "TABLES", {"any": {(2, 32): ROW}})
-    monkeypatch.setattr(submission, "table_name_for", lambda device_info, names: "any")
+    monkeypatch.setattr(tables, "table_name_for", lambda device_info, names: "any")
     for changed in (case, case, replace(case, sm_scale=0.01)):
         assert_correct(changed, submission.custom_kernel(changed.competition_data()))
     assert len(warm.warm_calls) == 2
