@@ -43,7 +43,7 @@ def add_project_options(parser: argparse.ArgumentParser, *, several_formats: boo
     if several_formats:
         formats = list_of(one_of(KV_FORMATS))
         parser.add_argument(
-            "--kv-format", type=formats, default=[None], help="any of bf16,fp8,mxfp4: read each in turn"
+            "--kv-format", type=formats, default=[None], help=f"any of {','.join(KV_FORMATS)}: read each in turn"
         )
     else:
         parser.add_argument("--kv-format", choices=KV_FORMATS, help="read this cache for every shape")

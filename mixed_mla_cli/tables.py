@@ -15,12 +15,12 @@ from mixed_mla_cli.sources import load_module, parse_source
 _UNKNOWN = object()
 
 
-def format_row(row: Row) -> str:
+def format_row(row: Row, *, with_format: bool = True) -> str:
     """As it stands in configs.py: the cache format, and the settings that differ from their defaults."""
     settings = []
     for setting in fields(row):
         value = getattr(row, setting.name)
-        if setting.name == "kv_format" or value != setting.default:
+        if with_format if setting.name == "kv_format" else value != setting.default:
             settings.append(f"{setting.name}={json.dumps(value) if isinstance(value, str) else value}")
     return f"{type(row).__name__}({', '.join(settings)})"
 

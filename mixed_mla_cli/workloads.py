@@ -1,6 +1,7 @@
 """The shapes that commands run, and how they are spelled."""
 
 import argparse
+import itertools
 import math
 import os
 import random
@@ -19,7 +20,9 @@ RANKED_SHAPES = ",".join(f"{batch}x{kv_len}" for batch in (4, 32, 64, 256) for k
 CPU_SHAPES = "4x1024,2x8192"
 MAX_SEQUENCES = 65536
 
-_TERM = re.compile(r"(?:(\d{1,12})x)?(lognormal:)?(\d{1,12})")
+_TERM = re.compile(r"(?:(\d{1,12})x)?(lognormal:|normal:)?(\d{1,12})")
+_QUERIES = re.compile(r"(.*?)(?:h(\d{1,12}))?(?:q(\d{1,12}))?")
+_MAX_Q_LEN = 8
 
 
 class Workload(NamedTuple):
@@ -53,9 +56,24 @@ class Workload(NamedTuple):
         return project.reference.generate_ragged_input(q_lens, self.kv_lens, heads=self.heads, seed=seed)
 
 
+def _draw_lengths(count: int, distribution: str | None, length: int, draws: random.Random) -> list[int]:
+    if distribution == "lognormal:":
+        return [math.ceil(length * draws.lognormvariate(0, 1)) for _ in range(count)]
+    if distribution == "normal:" and count:  # with half the mean as its deviation, scaled to keep the total
+        ends = list(itertools.accumulate((max(draws.gauss(1, 0.5), 1 / 16) for _ in range(count)), initial=0.0))
+        return [end - begin for begin, end in itertools.pairwise(round(x / ends[-1] * count * length) for x in ends)]
+    return [length] * count
+
+
 def parse_workload(text: str) -> Workload:
-    """Terms joined by +: LENGTH, COUNTxLENGTH, or COUNTxlognormal:MEDIAN (sigma 1, the same draw on every run)."""
-    name = "".join(text.lower().split())
+    """Terms joined by +, and then perhaps hHEADS and qQUERIES.
+
+    A term is LENGTH, COUNTxLENGTH, COUNTxlognormal:MEDIAN (sigma 1) or COUNTxnormal:MEAN. Draws never vary.
+    """
+    parts = _QUERIES.fullmatch("".join(text.lower().split()))
+    assert parts  # it matches anything
+    name, heads = parts[1], whole_number(1, MAX_HEADS)(parts[2] or "16")
+    q_len = whole_number(1, _MAX_Q_LEN)(parts[3] or "1")
     draws = random.Random(0)
     kv_lens: list[int] = []
     for term in name.split("+"):
@@ -67,30 +85,36 @@ def parse_workload(text: str) -> Workload:
         count, length = int(match[1] or 1), int(match[3])
         if len(kv_lens) + count > MAX_SEQUENCES:
             raise argparse.ArgumentTypeError(f"expected at most {MAX_SEQUENCES:,} sequences, got {text!r}")
-        kv_lens += [math.ceil(length * draws.lognormvariate(0, 1)) if match[2] else length for _ in range(count)]
+        kv_lens += _draw_lengths(count, match[2], length, draws)
     if not 1 <= sum(kv_lens) <= MAX_ROWS:
         raise argparse.ArgumentTypeError(f"expected 1 to {MAX_ROWS:,} tokens, got {sum(kv_lens):,} in {text!r}")
-    return Workload(name, tuple(kv_lens))
+    return Workload(name, tuple(kv_lens), heads, q_len)
 
 
 parse_workloads = list_of(parse_workload)
 
 
 def add_workload_options(parser: argparse.ArgumentParser, *, table_keys_only: bool = False) -> None:
-    examples = "4x1024,32x8192" if table_keys_only else "4x1024,65536+63x512,128xlognormal:4096"
+    examples = "4x1024,32x8192" if table_keys_only else "4x1024,65536+63x512,128xnormal:4096h64q2"
     parser.add_argument("--shapes", type=parse_workloads, help=f"such as {examples} (default: the leaderboard's)")
     parser.add_argument("--seed", type=whole_number(0, 2**32 - 1), default=0, help="of Q and the cache (default: 0)")
-    parser.set_defaults(heads=[16], q_len=[1])
+    parser.set_defaults(heads=None, q_len=None)
     if not table_keys_only:
         parser.add_argument("--heads", type=list_of(whole_number(1, MAX_HEADS)), help="head counts (default: 16)")
-        parser.add_argument("--q-len", type=list_of(whole_number(1, 8)), help="query tokens a sequence (default: 1)")
+        parser.add_argument(
+            "--q-len", type=list_of(whole_number(1, _MAX_Q_LEN)), help="query tokens a sequence (default: 1)"
+        )
 
 
 def chosen_workloads(args: argparse.Namespace, device: torch.device, gpu_shapes: str) -> list[Workload]:
     shapes = args.shapes or parse_workloads(gpu_shapes if device.type == "cuda" else CPU_SHAPES)
     workloads = [
-        shape._replace(heads=heads, q_len=q_len) for heads in args.heads for q_len in args.q_len for shape in shapes
+        shape._replace(heads=heads or shape.heads, q_len=q_len or shape.q_len)
+        for heads in args.heads or [None]
+        for q_len in args.q_len or [None]
+        for shape in shapes
     ]
+    workloads = list(dict.fromkeys(workloads))
     memory = _memory_bytes(device)
     for workload in workloads:
         # Three caches and a copy of them; Q and a few float64 outputs.

@@ -1,1 +1,1 @@
-"""Timing, peers and reports."""
+"""What `bench` times, how it times it, and its reports."""

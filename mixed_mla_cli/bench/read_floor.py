@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from mixed_mla_cli.bench.timing import Stopwatch
+from mixed_mla_cli.bench.timing import Call
 
 _WORDS_PER_PROGRAM = 4096
 
@@ -16,8 +16,14 @@ def read_words(words: tl.tensor, sums: tl.tensor, BLOCK: tl.constexpr, EVICTION:
     tl.store(sums + program, tl.sum(block))  # keeps the loads alive
 
 
-def time_gpu_read(stopwatch: Stopwatch, byte_count: int, eviction: str) -> float:
+def read_call(byte_count: int, eviction: str, device: torch.device) -> Call:
+    """Reads a buffer of its own."""
     programs = triton.cdiv(byte_count, 4 * _WORDS_PER_PROGRAM)
-    words = torch.empty(programs * _WORDS_PER_PROGRAM, dtype=torch.int32, device=stopwatch.device).random_()
+    words = torch.empty(programs * _WORDS_PER_PROGRAM, dtype=torch.int32, device=device).random_()
     sums = words.new_empty(programs)
-    return stopwatch.median(lambda: read_words[(programs,)](words, sums, _WORDS_PER_PROGRAM, eviction))
+
+    def read() -> torch.Tensor:
+        read_words[(programs,)](words, sums, _WORDS_PER_PROGRAM, eviction)
+        return sums
+
+    return read

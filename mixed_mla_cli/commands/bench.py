@@ -1,32 +1,46 @@
-"""Check and time a submission, beside the read floor and a peer."""
+"""Check and time a submission or the library, beside the read floor and the installed peers."""
 
 import argparse
-import functools
-import statistics
-from collections.abc import Iterator
+import contextlib
+import itertools
+import multiprocessing
+import sys
+import time
+from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from mixed_mla.api.arguments import library_row
-from mixed_mla.device import describe_device
-from mixed_mla.heuristics.defaults import default_row
-from mixed_mla.rows import Row
-from mixed_mla.runtime.meta import meta_problem
+import mixed_mla
+from mixed_mla.rows import ROW_TYPES, Row, check_row
 from mixed_mla_cli import options
-from mixed_mla_cli.bench import report
-from mixed_mla_cli.bench.interfaces import graph_call, paged_call, ragged_call
-from mixed_mla_cli.bench.peers import Peer, installed_peer
-from mixed_mla_cli.bench.report import PeerResult, Result
-from mixed_mla_cli.bench.timing import Call, Stopwatch
+from mixed_mla_cli.bench import report, suites
+from mixed_mla_cli.bench.contest import Bench, Contest, DeviceLost
+from mixed_mla_cli.bench.peers import PEERS
+from mixed_mla_cli.bench.printing import ResultTable, print_geomeans
+from mixed_mla_cli.bench.report import Result
+from mixed_mla_cli.bench.suites import SERVING_GROUPS, SUITES, Case, Group
+from mixed_mla_cli.console import progress
 from mixed_mla_cli.errors import CommandError, describe_error
 from mixed_mla_cli.files import Output
 from mixed_mla_cli.options import list_of, one_of, whole_number
-from mixed_mla_cli.project import Input, Submission, accuracy_of, load_project
-from mixed_mla_cli.workloads import RANKED_SHAPES, Workload, add_workload_options, chosen_workloads
+from mixed_mla_cli.project import Submission, load_project
+from mixed_mla_cli.workloads import add_workload_options, chosen_workloads
 
 INTERFACES = ("custom_kernel", "decode", "decode_paged", "graph")
+_DEFAULTS = {"interface": ["custom_kernel"], "q_dtype": ["bf16"], "math": ["16-bit"], "layers": 8, "topk": 2048}
+_SUITE_OF = {"file": "leaderboard", "interface": "leaderboard", "topk": "sparse"}
+_SUITE_OF |= dict.fromkeys(("group", "layers", "between_layers"), "serving")
+
+
+def _parse_row(text: str) -> Row:
+    try:
+        row = eval(text, {"__builtins__": {}, **ROW_TYPES})
+        check_row(row)
+    except Exception as error:
+        wanted = "a row as in configs.py, such as TritonRow(programs=128)"
+        raise argparse.ArgumentTypeError(f"expected {wanted}, got {text!r}: {describe_error(error)}") from error
+    return row
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,133 +48,147 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_project_options(parser, several_formats=True)
     add_workload_options(parser)
     add = parser.add_argument
-    add(
-        "--interface",
-        type=list_of(one_of(INTERFACES)),
-        default=["custom_kernel"],
-        help=f"any of {','.join(INTERFACES)}",
-    )
-    add("--page-size", type=list_of(whole_number(1, 4096)), default=[64], help="for decode_paged (default: 64)")
-    add("--repeats", type=whole_number(1, 10000), help="timed calls a figure (default: 30, or 5 on a CPU)")
-    add("--no-peer", action="store_true", help="leave out FlashInfer or aiter")
+
+    def add_list(option: str, names: tuple[str, ...], default: str) -> None:
+        add(option, type=list_of(one_of(names)), metavar="LIST", help=f"any of {','.join(names)} (default: {default})")
+
+    add_list("--suite", SUITES, "leaderboard")
+    add_list("--interface", INTERFACES, "custom_kernel")
+    add_list("--group", tuple(SERVING_GROUPS), "all of the serving suite's but forms")
+    add_list("--q-dtype", ("bf16", "fp8"), "bf16")
+    add_list("--math", ("16-bit", "fp8"), "16-bit")
+    add_list("--peers", tuple(peer.name for peer in PEERS), "all that are installed")
+    add("--no-peer", action="store_true", help="leave out every peer")
+    add("--row", type=_parse_row, action="append", help="time the library with this row; may be given again")
+    add("--page-size", type=list_of(whole_number(1, 4096)), default=[64], help="of our paged caches (default: 64)")
+    add("--layers", type=whole_number(1, 128), help="in the serving suite's graph (default: 8)")
+    add("--between-layers", action="store_true", help="put a small unrelated kernel before each of them")
+    add("--topk", type=whole_number(1, 65536), help="slots a query in the sparse suite (default: 2048)")
+    add("--repeats", type=whole_number(1, 10000), help="timings a figure (default: 30; serving 15; on a CPU 5)")
     add("--json", type=Path, metavar="PATH", help="write every figure here")
+    parser.set_defaults(suite=["leaderboard"])
 
 
-class Bench:
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.args = args
-        self.project = load_project(args.dir)
-        self.submission = Submission(self.project, args.file)
-        self.submission.force(args.backend, args.kv_format[0])
-        self.device = self.project.utils.get_device()
-        self.device_info = describe_device(self.device)
-        repeats = args.repeats or (30 if self.device.type == "cuda" else 5)
-        self.stopwatch = Stopwatch(self.device, self.project.utils.clear_l2_cache_large, repeats)
-        self.peer = None if args.no_peer else installed_peer(self.device_info)
-        self.floors: dict[int, tuple[float, float]] = {}
-
-    def measure(self, workload: Workload) -> Iterator[Result]:
-        """One result for each format and interface."""
-        data = workload.generate(self.project, self.args.seed)
-        uniform_data = workload.evened().generate(self.project, self.args.seed) if workload.is_ragged else None
-        peer_result = self._measure_peer(self.peer, data) if self.peer else None
-        sizes = (len(workload.kv_lens), sum(workload.kv_lens), workload.heads, workload.q_len)
-        for kv_format in self.args.kv_format:
-            self.submission.force(None, kv_format)
-            for interface in self._interfaces():
-                result = Result(workload.label, *sizes, interface, kv_format, peer=peer_result)
-                try:
-                    self._check_and_time(result, workload, data, uniform_data)
-                except Exception as error:  # a submission may raise anything, and the other shapes still count
-                    result.failure = describe_error(error)
-                yield result
-
-    def _interfaces(self) -> Iterator[str]:
-        for name in self.args.interface:
-            yield from (f"{name}:{size}" for size in self.args.page_size) if name == "decode_paged" else [name]
-
-    def _heuristic_row(self, result: Result, workload: Workload) -> Row:
-        problem = meta_problem(workload.shape, result.forced_format or "fp8", self.device_info)
-        return default_row(self.args.backend, problem) if self.args.backend else library_row(problem)
-
-    def _prepare(self, result: Result, workload: Workload, data: Input) -> tuple[Call, Any]:
-        """The call to time, and the row that it runs if that is known."""
-        if result.interface == "custom_kernel":
-            return functools.partial(self.submission.module.custom_kernel, data), self.submission.row_for(data)
-        rule_row = self._heuristic_row(result, workload)
-        kv_format, row = rule_row.kv_format, rule_row if self.args.backend else None
-        name, _, page_size = result.interface.partition(":")
-        call = paged_call(data, kv_format, row, int(page_size)) if page_size else ragged_call(data, kv_format, row)
-        return graph_call(call) if name == "graph" else call, row
-
-    def _check_and_time(self, result: Result, workload: Workload, data: Input, uniform_data: Input | None) -> None:
-        call, row = self._prepare(result, workload, data)
-        accuracy = accuracy_of(row)
-        if row is None and result.interface != "custom_kernel":  # the library chooses its own row, by the rule
-            accuracy = accuracy_of(self._heuristic_row(result, workload))
-        output = call().flatten(0, 1) if result.interface.startswith("decode_paged") else call()
-        verdict = self.project.reference.check_error(data, output, *accuracy)
-        result.row, result.kv_format, result.error = row and repr(row), verdict.kv_format, verdict.error
-        if not verdict.passed:
-            result.failure = verdict.message
-            return
-        samples = self.stopwatch.samples(call)
-        result.median_us, result.mean_us = statistics.median(samples), statistics.fmean(samples)
-        result.host_us = self.stopwatch.host_time(call)
-        byte_count = result.tokens * options.BYTES_PER_TOKEN[verdict.kv_format]
-        result.gb_per_s = byte_count / result.median_us / 1e3
-        if byte_count not in self.floors:
-            self.floors[byte_count] = time_read_floors(self.stopwatch, byte_count)
-        result.floor_us, result.evict_first_floor_us = self.floors[byte_count]
-        result.below_floor = result.median_us < min(self.floors[byte_count])
-        if uniform_data is not None:
-            result.uniform_us = self.stopwatch.median(self._prepare(result, workload.evened(), uniform_data)[0])
-
-    def _measure_peer(self, peer: Peer, data: Input) -> PeerResult:
-        result = PeerResult(peer.name, peer.kv_format)
-        try:
-            call = peer.prepare(data)
-            verdict = self.project.reference.check_error(data, call(), peer.kv_format)
-            result.error = verdict.error
-            if verdict.passed:
-                result.median_us = self.stopwatch.median(call)
-            else:
-                result.failure = verdict.message
-        except Exception as error:  # a peer's trouble is reported, and ours is still measured
-            result.failure = describe_error(error).partition("\n")[0]
-        return result
+def _settle_options(args: argparse.Namespace) -> None:
+    """Refuse an option that would do nothing, and fill in the defaults."""
+    for name, suite in _SUITE_OF.items():
+        if getattr(args, name) and suite not in args.suite:
+            option = "FILE" if name == "file" else f"--{name.replace('_', '-')}"
+            raise CommandError(f"{option}: expected --suite {suite}, got {','.join(args.suite)}")
+    uses_library = args.suite != ["leaderboard"] or args.interface not in (None, ["custom_kernel"])
+    if args.file and uses_library:
+        got = ",".join(args.interface or args.suite)
+        raise CommandError(f"--interface: expected custom_kernel alone, since FILE was given, got {got}")
+    for option, value in (("--q-dtype", args.q_dtype), ("--math", args.math), ("--row", args.row)):
+        if value and not uses_library:
+            raise CommandError(f"{option}: expected --suite or --interface to name a library call, got custom_kernel")
+    for name, default in _DEFAULTS.items():
+        setattr(args, name, getattr(args, name) or default)
+    if "graph" in args.interface and not torch.cuda.is_available():
+        raise CommandError("--interface: graph needs a GPU, and torch sees none")
 
 
-def time_read_floors(stopwatch: Stopwatch, byte_count: int) -> tuple[float, float]:
-    """With plain loads, which is the floor, and with the evict-first hint, which can be a little faster."""
-    if stopwatch.device.type != "cuda":
-        floor = stopwatch.median(torch.ones(byte_count // 4).sum)
-        return floor, floor
-    from mixed_mla_cli.bench.read_floor import time_gpu_read  # a CPU needs no Triton
+def _groups(args: argparse.Namespace, suite: str, device: torch.device) -> list[Group]:
+    if suite != "serving":
+        return [suites.SPARSE_GROUP if suite == "sparse" else suites.LEADERBOARD_GROUP]
+    if not args.group and (args.shapes or device.type != "cuda"):
+        return [suites.OWN_GROUP]
+    return [SERVING_GROUPS[name] for name in args.group or suites.DEFAULT_SERVING_GROUPS]
 
-    return time_gpu_read(stopwatch, byte_count, ""), time_gpu_read(stopwatch, byte_count, "evict_first")
+
+def _cases(args: argparse.Namespace, device: torch.device) -> list[Case]:
+    return [
+        Case(suite, group, workload, args.topk if suite == "sparse" else 0)
+        for suite in args.suite
+        for group in _groups(args, suite, device)
+        for workload in chosen_workloads(args, device, group.shapes)
+    ]
+
+
+def _set_up(args: argparse.Namespace) -> Bench:
+    project, submission = load_project(args.dir), None
+    if "leaderboard" in args.suite and "custom_kernel" in args.interface:
+        submission = Submission(project, args.file)
+        submission.force(args.backend, args.kv_format[0])
+    bench = Bench(args, project, submission)
+    if absent := [name for name in args.peers or () if all(peer.name != name for peer in bench.peers)]:
+        raise CommandError(f"--peers: expected peers that are installed and run on this device, got {absent[0]}")
+    return bench
+
+
+def _compile(bench: Bench, cases: list[Case]) -> None:
+    start = time.monotonic()
+    try:
+        precompile = import_module("mixed_mla.runtime.precompile").precompile
+        precompile([pair for case in cases for pair in Contest(bench, case).rows_to_compile()])
+    except Exception as error:  # a kernel that does not build fails again in its turn, alone
+        print(f"Compiling ahead stopped: {describe_error(error).strip().splitlines()[-1]}")
+    print(f"Compiled in {time.monotonic() - start:.0f} s.", flush=True)
+
+
+def _title(bench: Bench, case: Case) -> str:
+    args = bench.args
+    if case.suite == "serving":
+        layers = f"{args.layers} layers" + " in one graph" * (bench.device.type == "cuda")
+        return f"Serving, {case.group.name}: {layers}" + ", each after an unrelated kernel" * args.between_layers
+    return f"Sparse: {args.topk:,} slots a query" if case.topk else "Leaderboard"
+
+
+def _measure(bench: Bench, cases: list[Case], results: list[Result], output: Output | None) -> int:
+    args, names = bench.args, ("backend", "seed", "layers", "between_layers", "topk")
+    settings = {name: getattr(args, name) for name in names} | {"repeats": bench.repeats(args.suite[0])}
+    done, width = 0, max(len(case.workload.label) for case in cases)
+    try:
+        with progress("Timing", len(cases)) as advance:
+            for _, members in itertools.groupby(cases, lambda case: case.group):
+                table = ResultTable(_title(bench, cases[done]), width)
+                for case in members:
+                    measured = []
+                    for result in Contest(bench, case).run():
+                        if isinstance(result, Result):
+                            measured.append(result)
+                            table.add(result)
+                        else:
+                            table.add_peer(case.workload.label, result)
+                    results, done = results + measured, done + 1
+                    if output and (output.is_replaceable or done == len(cases)):  # an interrupted run keeps its part
+                        output.write(report.to_json(bench.device_info, settings, results))
+                    torch.cuda.empty_cache()  # of the graphs' pools, which a later capture could not free
+                    advance()
+    except DeviceLost as lost:
+        (group, name), reason = lost.args
+        print(f"{name} is out of {group}, since {reason}. A new process carries on.", flush=True)
+        state = args, cases[done:], results, bench.retired | {(group, name): reason}
+        successor = multiprocessing.get_context("spawn").Process(target=_carry_on, args=state)
+        successor.start()
+        successor.join()
+        return 0 if successor.exitcode == 0 else 1
+    print_geomeans(results)
+    return int(any(result.failure for result in results))
+
+
+def _output(args: argparse.Namespace) -> Output | None:
+    return args.json and Output("--json", args.json, "an earlier report", report.is_report)
+
+
+def _carry_on(
+    args: argparse.Namespace, cases: list[Case], results: list[Result], retired: dict[tuple[str, str], str]
+) -> None:
+    bench, output = _set_up(args), _output(args)
+    bench.retired = retired
+    with output.reporting() if output else contextlib.nullcontext():
+        sys.exit(_measure(bench, cases, results, output))
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.file and args.interface != ["custom_kernel"]:
-        raise CommandError(f"--interface: expected custom_kernel, since FILE was given, got {','.join(args.interface)}")
-    bench = Bench(args)
-    if "graph" in args.interface and bench.device.type != "cuda":
-        raise CommandError("--interface: graph needs a GPU, and torch sees none")
-    workloads = chosen_workloads(args, bench.device, RANKED_SHAPES)
-    output = args.json and Output("--json", args.json, "an earlier report", report.is_report)
-    peer = f"{bench.peer.name}, {bench.peer.kv_format} cache" if bench.peer else "none"
-    print(bench.submission.origin)
-    print(f"Device: {bench.device_info.name}. Peer: {peer}. Shapes: {len(workloads)}.")
-    print(report.HEADER, flush=True)
-    results = []
-    for workload in workloads:
-        for result in bench.measure(workload):
-            results.append(result)
-            print(report.format_result(result), flush=True)
-        if output and (output.is_replaceable or workload is workloads[-1]):  # an interrupted run keeps its part
-            settings = {"backend": args.backend, "repeats": bench.stopwatch.repeats, "seed": args.seed}
-            output.write(report.to_json(bench.device_info, settings, results))
-    for series, times in report.geomeans(results).items():
-        print(report.format_geomean(series, times))
-    return int(any(result.failure for result in results))
+    _settle_options(args)
+    output = _output(args)
+    with output.reporting() if output else contextlib.nullcontext():
+        bench = _set_up(args)
+        cases = _cases(args, bench.device)
+        print(bench.submission.origin if bench.submission else f"Library: {Path(mixed_mla.__file__).parent}")
+        peers = ", ".join(peer.name for peer in bench.peers if any(map(peer.runs, cases))) or "none"
+        print(f"Device: {bench.device_info.name}. Peers: {peers}. Shapes: {len(cases)}.", flush=True)
+        if bench.device.type == "cuda":
+            _compile(bench, cases)
+        return _measure(bench, cases, [], output)

@@ -40,7 +40,7 @@ def _plan(
     project: Project, args: argparse.Namespace, workload: Workload, device_info: DeviceInfo, bound: float
 ) -> list[Row]:
     """The row that runs now, and then the others worth trying: all on one cache, and able to run here."""
-    data = workload.generate(project, args.seed)
+    data = project.reference.with_cache(workload.generate(project, args.seed), args.kv_format)
     try:
         current = project.submission.choose_row(data)
     except ValueError as error:
@@ -114,7 +114,7 @@ def run(args: argparse.Namespace) -> int:
     device = project.utils.get_device()
     device_info = describe_device(device)
     workloads = chosen_workloads(args, device, RANKED_SHAPES)
-    if ragged := [workload.name for workload in workloads if workload.is_ragged]:
+    if ragged := [workload.label for workload in workloads if workload.is_ragged or workload.shape[2:] != (16, 1)]:
         raise CommandError(f"--shapes: expected BATCHxLENGTH, as the table's keys are, got {ragged[0]}")
     gpu = table_name_for(device_info, tuple(project.configs.TABLES)) or device_info.name
     bound = _ERROR_BOUNDS[args.max_error or ("5" if device_info.is_amd else "0.5")]
@@ -130,7 +130,7 @@ def run(args: argparse.Namespace) -> int:
     print(f'"{gpu}": {{')
     for done, (workload, rows) in enumerate(plans.items()):
         share = (deadline - time.monotonic()) / (len(plans) - done)
-        data = workload.generate(project, args.seed)
+        data = project.reference.with_cache(workload.generate(project, args.seed), args.kv_format)
         outcome = _search_shape(project, data, rows, bound, stopwatch, time.monotonic() + share)
         _print_outcome(workload, rows, outcome, args.verbose)
         chosen[workload.shape[:2]] = outcome.best
