@@ -13,6 +13,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from mixed_mla_cli.emulator.aiter.package import aiter_from, without_aiter
 from mixed_mla_cli.emulator.errors import EmulationError, UnknownInstruction
 from mixed_mla_cli.emulator.gpu import Gpu
 from mixed_mla_cli.emulator.hazards import Hazard, HazardKind
@@ -41,13 +42,13 @@ def emulating(
     reverse: start the last workgroup first.
     edit: changes each Triton kernel's assembly before it runs.
     """
-    from mixed_mla_cli.emulator.triton_driver import triton_on  # these need Triton, which `check` alone does not
+    from mixed_mla_cli.emulator.triton_driver import triton_on  # Triton is optional for the rest of `check`
 
     if target not in TARGETS:
         raise ValueError(f"target: expected one of {TARGETS}, got {target!r}")
     if resident is not None and resident < 1:
         raise ValueError(f"resident: expected at least 1 workgroup, got {resident}")
     gpu = Gpu(Schedule(resident, reverse), edit)
-    with triton_on(gpu), host_as_gpu():
+    with triton_on(gpu), host_as_gpu(), aiter_from(aiter, gpu) if aiter else without_aiter():
         yield gpu
     gpu.raise_kept_error()
