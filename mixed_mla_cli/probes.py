@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from mixed_mla import quantize_fp8, quantize_mxfp4
+from mixed_mla import quantize_fp8, quantize_fp8_ds_mla, quantize_mxfp4
 from mixed_mla_cli.project import Input
 
 _LATENT, _ROPE = 512, 64
@@ -69,6 +69,8 @@ def probe_tokens(custom_kernel: Callable[[Input], torch.Tensor], data: Input, ca
             "fp8": (_take(fp8, rows), fp8_scale.clone()),
             "mxfp4": (_take(mxfp4, rows), _take(mxfp4_scales, torch.cat([rows, padding]))),
         }
+        if "fp8_ds_mla" in kv_data:
+            caches["fp8_ds_mla"] = _take(quantize_fp8_ds_mla(keys), rows)
         return custom_kernel((torch.ones_like(q), caches, qo_indptr.clone(), kv_indptr.clone(), dict(config)))
 
     is_low, is_off = torch.zeros((2, len(sequences)), dtype=torch.bool, device=q.device)

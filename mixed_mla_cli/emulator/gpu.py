@@ -23,7 +23,7 @@ class Gpu:
 
     schedule: Schedule = Schedule()
     edit: Callable[[str], str] | None = None  # changes each Triton kernel's assembly before it runs
-    on_progress: Callable[[float], None] | None = None  # told of each further fraction of a launch that has ended
+    on_progress: Callable[[], None] = lambda: None  # called now and then during a launch
     launches: list[Launch] = field(default_factory=list)
     error: EmulationError | None = None  # the first, which host code may have caught
 

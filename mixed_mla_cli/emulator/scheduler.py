@@ -121,8 +121,8 @@ def _idle_chip_holds(kernel: Kernel, resources: Resources) -> int:
 
 def _take_turns(
     start: Callable[[Array], _BatchRunner], order: Array, batch_size: int, memory: GlobalMemory, schedule: Schedule
-) -> Iterator[int]:
-    """Runs the workgroups in `order`, and yields how many each turn ended."""
+) -> Iterator[None]:
+    """Runs the workgroups in `order`, and yields after each turn."""
     assert schedule.resident is not None
     runners: deque[_BatchRunner] = deque()
     live = idle_turns = 0
@@ -141,7 +141,7 @@ def _take_turns(
         if idle_turns > schedule.max_polls * max(len(runners), 1):
             detail = f"still waits after {schedule.max_polls:,} polls, with {len(order):,} workgroups yet to start"
             raise _Hang(Hazard(HazardKind.HANG, runner.last_poll, detail))
-        yield ended
+        yield
 
 
 def run_kernel(
@@ -153,7 +153,7 @@ def run_kernel(
     *,
     lds_bytes: int = 0,
     schedule: Schedule = Schedule(),  # noqa: B008 (it is immutable)
-    on_progress: Callable[[float], None] | None = None,
+    on_progress: Callable[[], None] = lambda: None,
 ) -> Launch:
     """`buffers` is all the memory that it may touch. `lds_bytes` is on top of what its descriptor asks for."""
     workgroups, descriptor = math.prod(grid), kernel.descriptor
@@ -174,9 +174,8 @@ def run_kernel(
     order = np.arange(workgroups)[:: -1 if schedule.reverse else 1]
     try:
         with np.errstate(all="ignore"):
-            for ended in _take_turns(start, order, max(_BATCH_WAVES // waves, 1), shared.memory, schedule):
-                if on_progress and ended:
-                    on_progress(ended / workgroups)
+            for _ in _take_turns(start, order, max(_BATCH_WAVES // waves, 1), shared.memory, schedule):
+                on_progress()
     except _Hang as hang:
         log.add(hang.args[0])
     return Launch(kernel, grid, log.to_list(), visits.reshape(workgroups, waves, len(kernel.block_starts)))

@@ -137,8 +137,8 @@ ELEMENTWISE: dict[str, tuple[str, Function]] = {
     "rcp_iflag_f32": ("f32", _transcendental(np.reciprocal)),
     "sin_f32": ("f32", _transcendental(lambda turns: np.sin(2 * np.pi * turns))),
     "cos_f32": ("f32", _transcendental(lambda turns: np.cos(2 * np.pi * turns))),
-    "frexp_mant_f32": ("f32", lambda a: np.frexp(a)[0]),
-    "frexp_exp_i32_f32": ("f32", lambda a: np.frexp(a)[1]),
+    **{f"frexp_mant_{kind}": (kind, lambda a: np.frexp(a)[0]) for kind in ("f32", "f64")},
+    **{f"frexp_exp_i32_{kind}": (kind, lambda a: np.frexp(a)[1]) for kind in ("f32", "f64")},
     "maximum3_f32": ("f32", _of_three(np.maximum)),
     "minimum3_f32": ("f32", _of_three(np.minimum)),
     **dict.fromkeys(("fmamk_f32", "fmaak_f32"), ("f32", fma)),  # their constant is printed in its place
