@@ -5,8 +5,8 @@ their own, and all other values are 0. So each column of the output is one token
 shows it however small it is.
 
 Q is all ones and the rope columns are 1 or -1, so that every cache format holds them exactly. The probed tokens' scores
-fall from 2.7 to -2.7, and all others are 0. So the lowest scores are always among the probed, and yet no weight is small
-enough to vanish if it is rounded to FP8.
+fall from 2.7 to -2.7, and all others are 0. So the lowest scores are always among the probed, and yet no weight is
+small enough to vanish if it is rounded to FP8.
 """
 
 from collections.abc import Callable

@@ -93,7 +93,9 @@ def _probe(custom_kernel: Callable, data: Input, calls: int, outcome: _Outcome) 
     for complaint, faulty in (("skipped", coverage.skipped), ("gave a wrong weight to", coverage.misweighted)):
         if faulty:
             sequence, position = faulty[0]
-            raise _Fault(f"{complaint} {len(faulty)} of the probed tokens, first token {position} of sequence {sequence}")
+            raise _Fault(
+                f"{complaint} {len(faulty)} of the probed tokens, first token {position} of sequence {sequence}"
+            )
     if coverage.probed < tokens:
         outcome.verdict = f"partial: probing every token takes --probes {probes_needed(data)}"
 
@@ -148,9 +150,13 @@ def _describe_device(project: Project, submission: Submission, args: argparse.Na
     if args.aiter:
         return f"{line}, with aiter's kernels from {args.aiter}"
     if submission.has_rows and not args.backend:
-        return f"{line}\nWithout --aiter CHECKOUT, aiter's rows run on Triton, so this is not what the runner would run."
+        return (
+            f"{line}\nWithout --aiter CHECKOUT, aiter's rows run on Triton, so this is not what the runner would run."
+        )
     if not submission.has_rows and imports(submission.path, "aiter"):
-        return f"{line}\nWithout --aiter CHECKOUT, the submission's import of aiter fails, as it would not on the runner."
+        return (
+            f"{line}\nWithout --aiter CHECKOUT, the submission's import of aiter fails, as it would not on the runner."
+        )
     return line
 
 

@@ -26,7 +26,10 @@ class Bytes:
         return self._runs[size]
 
     def read(self, offsets: Array, size: int) -> Array:
-        return self._runs_of(size)[offsets][..., None].view(np.uint8)
+        runs = self._runs_of(size)
+        if size.bit_count() == 1 and not np.bitwise_or.reduce(offsets, None) % size:  # aligned, which is quicker
+            return runs[::size].take(offsets >> size.bit_length() - 1)[..., None].view(np.uint8)
+        return runs[offsets][..., None].view(np.uint8)
 
     def write(self, offsets: Array, values: Array) -> None:
         """`values` is uint8, with one more axis than `offsets`."""

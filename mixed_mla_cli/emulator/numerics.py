@@ -55,7 +55,8 @@ E8M0 = np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)
 def to_bf16(x: Array) -> Array:
     """Bits as uint32, rounded to nearest with ties to even."""
     bits = x.astype(np.float32, copy=False).view(np.uint32)
-    return np.where(np.isnan(x), bits >> 16 | 0x40, bits + 0x7FFF + (bits >> 16 & 1) >> 16)
+    rounded, is_nan = bits + 0x7FFF + (bits >> 16 & 1) >> 16, np.isnan(x)
+    return np.where(is_nan, bits >> 16 | 0x40, rounded) if is_nan.any() else rounded
 
 
 def from_bf16(bits: Array) -> Array:

@@ -9,12 +9,12 @@ from cli_support import copy_project, run_cli, write_submission
 from mixed_mla_cli.workloads import parse_workload
 
 
-@pytest.mark.parametrize("kv_format", ["bf16", "fp8", "mxfp4"])
+@pytest.mark.parametrize("kv_format", ["bf16", "fp8", "fp8_ds_mla", "mxfp4"])
 def test_our_submission_passes_with_every_token_probed(capsys, kv_format):
-    run = run_cli(capsys, "check", "--shapes", "1x1024", "--kv-format", kv_format)
+    run = run_cli(capsys, "check", "--shapes", "1x8193", "--kv-format", kv_format)
     assert run.status == 0, run
     shape, _, cache, _, *rest = run.out.splitlines()[3].split()
-    assert (shape, cache, rest) == ("1x1024", kv_format, ["1024", "of", "1024", "pass"])
+    assert (shape, cache, rest) == ("1x8193", kv_format, ["8193", "of", "8193", "pass"])
 
 
 def test_ragged_batches_with_other_heads_and_several_queries(capsys):
@@ -30,9 +30,53 @@ def test_one_skipped_token_is_found_although_the_error_is_small(capsys, tmp_path
     assert f"FAIL: skipped 2 of the probed tokens, first token {position} of sequence 0" in run.out
 
 
-def test_the_last_token_is_probed_however_few_the_calls(capsys, tmp_path):
-    file = write_submission(tmp_path / "skips.py", keep="positions != 8191")
-    assert "first token 8191" in run_cli(capsys, "check", file, "--shapes", "1x8192", "--probes", "1").out
+@pytest.mark.parametrize("position", [0, 8191])
+def test_both_ends_are_probed_however_few_the_calls(capsys, tmp_path, position):
+    file = write_submission(tmp_path / "skips.py", keep=f"positions != {position}")
+    assert f"first token {position} " in run_cli(capsys, "check", file, "--shapes", "1x8192", "--probes", "1").out
+
+
+def test_too_few_probes_give_no_plain_pass(capsys):
+    run = run_cli(capsys, "check", "--shapes", "2x2000,1x1024", "--probes", "2")
+    assert "2048 of 4000  partial: probing every token takes --probes 4" in run.out
+    assert run.status == 0 and "1 of 2 shapes passed, and 1 passed in part." in run.out
+
+
+def write_with_weights(path, change):
+    """A submission that changes its unnormalised weights `p`, of (batch, heads, tokens), by one statement."""
+    text = write_submission(path, "fp8").read_text().rpartition("    return ")[0]
+    path.write_text(f"""{text}    scores = q.float() @ kv.mT * config["sm_scale"]
+    p = (scores - scores.amax(-1, keepdim=True)).exp()
+    {change}
+    return (p @ kv[..., :512] / p.sum(-1, keepdim=True)).bfloat16()
+""")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict"),
+    [
+        ("p.scatter_(-1, scores.topk(64, largest=False).indices, 0)", "FAIL: skipped"),
+        ("p.scatter_(-1, scores.argmin(-1, keepdim=True), 0)", "FAIL: skipped"),
+        ("p[p < 0.006] = 0", "FAIL: skipped"),
+        ("tiles = p.view(2, 16, -1, 32); tiles *= tiles.amax(-1, keepdim=True) > 0.01", "FAIL: skipped"),
+        ("p[1, 7, 600] = 0", "FAIL: skipped 1 of the probed tokens, first token 600 of sequence 1"),
+        ("p[0, :, 128] *= 2", "FAIL: gave a wrong weight to 1 of the probed tokens, first token 128"),
+        ("p = p.to(torch.float8_e4m3fn).float()", "2048 of 2048  pass"),
+    ],
+    ids=[
+        "lowest sixteenth",
+        "lowest one",
+        "threshold",
+        "tile threshold",
+        "one head",
+        "counted twice",
+        "rounded to FP8",
+    ],
+)
+def test_skipping_by_score_is_found_but_rounding_is_allowed(capsys, tmp_path, change, verdict):
+    run = run_cli(capsys, "check", write_with_weights(tmp_path / "mine.py", change), "--shapes", "2x1024")
+    assert verdict in run.out and run.status == verdict.startswith("FAIL"), run.out
 
 
 def test_a_strangers_file_saved_on_windows_passes_and_its_cache_is_named(capsys, tmp_path):
@@ -79,6 +123,8 @@ def test_a_users_own_utils_is_not_loaded(capsys, tmp_path, monkeypatch):
         ("check broken.py", "cannot load broken.py, line 1: SyntaxError"),
         ("check stranger.py --kv-format fp8", "--kv-format: expected our submission or a bundle"),
         ("check --dir .", "has neither"),
+        ("check --aiter .", "--aiter: expected --target gfx950 too"),
+        ("check --target gfx950 --backend aiter", "expected --aiter CHECKOUT too"),
         ("check --shapes 4,1024", "expected a shape such as 4x1024"),
         ("check --shapes 4x0", "got 0 in '4x0'"),
         ("check --shapes 999999999x1", "at most 65,536 sequences"),

@@ -47,7 +47,9 @@ def test_plain_upcasts_choose_their_bytes():
     waves = Waves()
     waves.v[3] = codes = random_words()
     waves.run("v_cvt_pk_f32_fp8_sdwa v[0:1], v3 src0_sel:WORD_1; v_cvt_f32_fp8_sdwa v2, v3 src0_sel:BYTE_1")
-    np.testing.assert_array_equal(np.moveaxis(waves.v[:3].view(np.float32), 0, -1), elements(codes, "fp8")[..., [2, 3, 1]])
+    np.testing.assert_array_equal(
+        np.moveaxis(waves.v[:3].view(np.float32), 0, -1), elements(codes, "fp8")[..., [2, 3, 1]]
+    )
 
 
 @pytest.mark.parametrize("kind", DTYPES)

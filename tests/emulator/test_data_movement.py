@@ -105,7 +105,8 @@ def test_the_three_ways_to_address_memory_agree():
     data = random_bytes(4096)
     waves = over(data, records=4096)
     waves.v[0], waves.v[1], waves.s[4] = 17 * LANE + 20, 0, 3
-    waves.run("""global_load_dwordx3 v[4:6], v0, s[0:1] offset:7; buffer_load_dwordx3 v[8:10], v0, s[0:3], s4 offen offset:4
+    waves.run("""global_load_dwordx3 v[4:6], v0, s[0:1] offset:7
+        buffer_load_dwordx3 v[8:10], v0, s[0:3], s4 offen offset:4
         v_lshl_add_u64 v[2:3], s[0:1], 0, v[0:1]; global_load_dwordx3 v[12:14], v[2:3], off offset:7 nt
         global_load_sbyte v16, v[2:3], off offset:-20; s_load_dwordx2 s[6:7], s[0:1], 0x10""")
     for first in (4, 8, 12):

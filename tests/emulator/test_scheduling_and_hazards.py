@@ -44,8 +44,8 @@ def test_a_barrier_does_not_wait_for_a_wave_that_has_ended():
 
 # Each workgroup waits until the counter reaches its number, and then adds 1.
 IN_TURN = """s_mov_b64 exec, 1; v_mov_b32_e32 v3, 1
-    .Lpoll:; global_load_dword v2, v1, s[4:5] sc1; s_waitcnt vmcnt(0); v_cmp_ne_u32_e32 vcc, s2, v2; s_cbranch_vccnz .Lpoll
-    global_atomic_add v1, v3, s[4:5]"""
+    .Lpoll:; global_load_dword v2, v1, s[4:5] sc1; s_waitcnt vmcnt(0); v_cmp_ne_u32_e32 vcc, s2, v2
+    s_cbranch_vccnz .Lpoll; global_atomic_add v1, v3, s[4:5]"""
 
 
 @pytest.mark.parametrize("schedule", [{}, {"resident": 1}, {"reverse": True}])
@@ -98,7 +98,11 @@ WITHIN_A_WORKGROUP = [
     (f"{LOAD}; [s_waitcnt vmcnt(0)]; v_mov_b32_e32 v2, 0", WAIT),
     (f"{LOAD}; [global_load_dword v3, v1, s[4:5]]; s_waitcnt vmcnt(1); v_mov_b32_e32 v4, v2", WAIT),
     (f"{LOAD}; {LOAD}; [s_waitcnt vmcnt(0)]; s_waitcnt lgkmcnt(0); ds_read_b32 v2, v1", WAIT),
-    ("s_load_dword s6, s[4:5], 0; ds_read_b32 v2, v1; s_waitcnt lgkmcnt(1); [s_waitcnt lgkmcnt(0)]; s_not_b32 s7, s6", WAIT),
+    (
+        "s_load_dword s6, s[4:5], 0; ds_read_b32 v2, v1; s_waitcnt lgkmcnt(1);"
+        " [s_waitcnt lgkmcnt(0)]; s_not_b32 s7, s6",
+        WAIT,
+    ),
     (f"{DIRECT_LOAD}; [s_waitcnt vmcnt(0)]; ds_read_b32 v2, v1", WAIT),
     (f"ds_write_b32 v1, v0; [s_waitcnt lgkmcnt(0)]; [s_barrier]; {READ_OTHERS}", BARRIER),
     (f"{READ_OTHERS}; [s_waitcnt lgkmcnt(0)]; [s_barrier]; ds_write_b32 v1, v0", BARRIER),

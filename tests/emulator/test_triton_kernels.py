@@ -46,7 +46,9 @@ def scaled_product(a, a_scales, b, b_scales, out, A: tl.constexpr, B: tl.constex
     tl.store(tile(out, M, M), product)
 
 
-@pytest.mark.parametrize(("a_kind", "b_kind", "size"), [("e4m3", "e2m1", 16), ("e2m1", "e4m3", 32), ("e4m3", "e4m3", 16)])
+@pytest.mark.parametrize(
+    ("a_kind", "b_kind", "size"), [("e4m3", "e2m1", 16), ("e2m1", "e4m3", 32), ("e4m3", "e4m3", 16)]
+)
 def test_scaled_mfma(a_kind, b_kind, size):
     (*a, left), (*b, right) = block(a_kind, 64, 256), block(b_kind, 64, 256)
     with emulating("gfx950") as gpu:
@@ -115,7 +117,9 @@ def test_assorted_arithmetic():
         assorted[(3,)](x, out, total, 768, 256)
     x, offs = x.float(), torch.arange(768).view(3, 256)
     expected = x.sigmoid() + (x.abs() + 1).log() * (x * x + 2).sqrt() + x.erf() + x.cumsum(1) + x.sort().values
-    torch.testing.assert_close(out, expected + x.argmax(1, keepdim=True) + offs * 7919 // 768 % 13, atol=1e-4, rtol=1e-5)
+    torch.testing.assert_close(
+        out, expected + x.argmax(1, keepdim=True) + offs * 7919 // 768 % 13, atol=1e-4, rtol=1e-5
+    )
     assert total.item() == pytest.approx(9 + x.amax(1).sum().item()) and not gpu.hazards
 
 

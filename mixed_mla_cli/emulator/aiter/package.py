@@ -67,8 +67,8 @@ def _not_modelled(name: str) -> Callable[..., None]:
 
 
 def _install(checkout: Path) -> None:
-    models = [planner.get_mla_metadata_info_v1, planner.get_mla_metadata_v1, operators.mla_reduce_v1]
-    models += [operators.static_per_tensor_quant, operators.dynamic_per_tensor_quant]
+    models: list[Callable[..., Any]] = [planner.get_mla_metadata_info_v1, planner.get_mla_metadata_v1]
+    models += [operators.mla_reduce_v1, operators.static_per_tensor_quant, operators.dynamic_per_tensor_quant]
     functions = {model.__name__: model for model in models} | {"mla_decode_stage1_asm_fwd": _stage1}
     aiter = _module("aiter", **{name: _keeping_errors(function) for name, function in functions.items()})
     _module("aiter.utility", checkout / "aiter/utility")  # its MXFP4 quantiser is plain Triton

@@ -27,7 +27,9 @@ def require_modelled(**settings: tuple[object, object]) -> None:
             raise EmulationError(f"aiter is emulated only with {name}={modelled}, got {value}")
 
 
-def plan_by_load(kv_indptr: Sequence[int], granularity: int, max_splits: int, page_size: int = 1) -> list[list[WorkItem]]:
+def plan_by_load(
+    kv_indptr: Sequence[int], granularity: int, max_splits: int, page_size: int = 1
+) -> list[list[WorkItem]]:
     """fast_mode: CUs are filled in turn, up to a budget of blocks."""
     spans, item_cost = list(itertools.pairwise(kv_indptr)), -(-_ITEM_COST // page_size)
     shares = COMPUTE_UNITS if max_splits < 0 else min(COMPUTE_UNITS, max_splits * len(spans))
@@ -146,7 +148,9 @@ def get_mla_metadata_v1(
         partial_ends.append(len(partial_map))
         if is_listed:
             reduce_final_map[sequence] = torch.tensor([sequence, sequence + 1])
-    _fill("work_metadata_ptrs", work_metadata_ptrs.view(torch.int64), [work_indptr.data_ptr(), work_info_set.data_ptr()])
+    _fill(
+        "work_metadata_ptrs", work_metadata_ptrs.view(torch.int64), [work_indptr.data_ptr(), work_info_set.data_ptr()]
+    )
     _fill("work_indptr", work_indptr, [0, *itertools.accumulate(map(len, queues))])
     _fill("work_info_set", work_info_set, records)
     _fill("reduce_partial_map", reduce_partial_map, partial_map)

@@ -1,0 +1,90 @@
+"""Our gfx950 machine code gives right answers, with no hazard: every format, layout and merge, and what aiter needs."""
+
+import aiter_double
+import pytest
+import torch
+from cases import LAYOUTS, assert_correct, make_case
+
+import reference
+import submission
+from mixed_mla import AiterPersistentRow, TritonRow
+from mixed_mla.formats.registry import KV_FORMATS
+from mixed_mla_cli.emulator import emulating
+
+pytestmark = pytest.mark.compiled
+
+LENGTHS = [700, 1, 0, 130, 37]  # over five programs, some are split and some share one
+
+
+def assert_correct_when_emulated(case, row=None, bound=0.005, **schedule):
+    with emulating("gfx950", **schedule) as gpu:
+        results = case.run(row)
+    assert list(map(str, gpu.hazards)) == []
+    assert any(launch.instructions("v_mfma").any() for launch in gpu.launches)
+    assert_correct(case, *results, bound)
+
+
+def layouts_and_formats():
+    missing = pytest.mark.xfail(reason="the Triton kernels do not take it, so torch runs", strict=False)
+    for layout in LAYOUTS:
+        for kv_format in KV_FORMATS:
+            is_missing = layout in ("page_list", "topk") or kv_format == "fp8_ds_mla"
+            yield pytest.param(layout, kv_format, marks=[missing] * is_missing)
+
+
+@pytest.mark.parametrize(("layout", "kv_format"), list(layouts_and_formats()))
+def test_the_default_row(layout, kv_format):
+    page_size = {"ragged": None, "paged": 64}.get(layout, 1)
+    assert_correct_when_emulated(make_case(LENGTHS, kv_format=kv_format, layout=layout, page_size=page_size))
+
+
+@pytest.mark.parametrize("resident", [None, 2, 1])
+@pytest.mark.parametrize("merge", [merge for merge in TritonRow.allowed["merge"] if merge != "wait"])
+def test_each_merge_on_an_idle_or_a_busy_chip(merge, resident):
+    assert_correct_when_emulated(make_case(LENGTHS), TritonRow(programs=5, tile=128, merge=merge), resident=resident)
+
+
+def test_one_sequence_merged_from_more_workgroups_than_run_in_lockstep():
+    assert_correct_when_emulated(make_case([40 * 128]), TritonRow(programs=40, tile=128))
+
+
+def test_fp8_math():
+    assert_correct_when_emulated(make_case(LENGTHS), TritonRow(programs=5, math="fp8"), bound=0.05)
+
+
+def test_several_queries_and_more_heads():
+    assert_correct_when_emulated(make_case([300, 2, 70], q_lens=2, heads=20))
+
+
+@pytest.fixture
+def double():
+    yield aiter_double.install()
+    aiter_double.uninstall()
+
+
+def run_aiter_row(kv_lens, q_format):
+    """On the double of aiter, between our own kernels."""
+    data = reference.generate_ragged_input([1] * len(kv_lens), kv_lens, device="cpu")
+    data[4]["kv_seq_len"] = sum(kv_lens) // len(kv_lens)
+    row = AiterPersistentRow(q_format=q_format)
+    with emulating("gfx950") as gpu:
+        out = submission.run_row(data, row)
+    assert list(map(str, gpu.hazards)) == []
+    verdict = reference.judge(data, out, "fp8", row.error_bound)
+    assert verdict.passed, verdict.message
+    return data, gpu
+
+
+@pytest.mark.parametrize(("kv_lens", "is_redone"), [([256, 256], False), ([400, 112], True)])
+def test_the_guard_redoes_only_a_batch_that_is_not_uniform(double, kv_lens, is_redone):
+    _, gpu = run_aiter_row(kv_lens, "bf16")
+    assert gpu.launches[-1].instructions("v_mfma").any() == is_redone
+
+
+@pytest.mark.parametrize("batch", [2, 9])
+def test_the_q_quantiser(double, batch):
+    (q, *_), _ = run_aiter_row([256] * batch, "fp8")
+    received = dict(double.calls)["mla_decode_stage1_asm_fwd"]
+    assert received.q_scale.item() == pytest.approx(q.abs().max().item() / 448)
+    expected = (q.float() * (1 / received.q_scale)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    assert torch.equal(received.Q.view(torch.uint8), expected.view(torch.uint8))
