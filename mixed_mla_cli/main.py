@@ -61,6 +61,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if error.name not in ("triton", "libcst"):
             raise
         complaint = f"this command needs {error.name}: pip install {error.name}"
+    except BrokenPipeError:  # the reader, such as head, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains as it exits
+        return 141
     except (CommandError, OSError) as error:
         complaint = str(error)
     except RuntimeError as error:

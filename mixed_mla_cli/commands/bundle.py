@@ -6,8 +6,10 @@ from importlib import import_module
 from pathlib import Path
 
 import mixed_mla
+from mixed_mla.device import KNOWN_DEVICES
 from mixed_mla.formats.registry import COMPETITION_FORMATS
 from mixed_mla_cli import options
+from mixed_mla_cli.bundling.rows import check_and_print_rows
 from mixed_mla_cli.bundling.runner import LEADERBOARD, MAX_PAYLOAD, RUNNER_GPUS, check_size, payload_size
 from mixed_mla_cli.errors import CommandError
 from mixed_mla_cli.files import Output
@@ -71,6 +73,7 @@ def _checked_bundle(args: argparse.Namespace) -> str:
     if kv_format not in (None, *COMPETITION_FORMATS):
         raise CommandError(f"--kv-format: expected one of the runner's {COMPETITION_FORMATS}, got {kv_format}")
     import_module("triton")  # the trial needs it, and its absence is explained better from here
+    check_and_print_rows(project.configs, KNOWN_DEVICES[args.target], backend, kv_format)
     source = bundle_source(project, args.target, args.backend, args.kv_format)
     if RUNNER_GPUS[args.target].is_on_github:
         print(f"Payload: {payload_size(source):,} of the {MAX_PAYLOAD:,} characters that the runner's dispatch holds.")

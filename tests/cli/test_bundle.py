@@ -9,6 +9,7 @@ import re
 import shlex
 import subprocess
 import sys
+import types
 
 import aiter_double
 import pytest
@@ -16,8 +17,10 @@ from cli_support import ROOT, append, copy_project, own_top_level_modules, run_c
 
 import reference
 from configs import TABLES
+from mixed_mla.device import KNOWN_DEVICES
 from mixed_mla.formats.registry import COMPETITION_FORMATS
-from mixed_mla.rows import BACKENDS
+from mixed_mla.rows import BACKENDS, TorchRow
+from mixed_mla_cli.bundling.rows import check_and_print_rows
 from mixed_mla_cli.bundling.runner import payload_size
 from mixed_mla_cli.commands.bundle import bundle_source
 from mixed_mla_cli.errors import CommandError
@@ -181,3 +184,36 @@ def test_only_runners_on_github_limit_the_payload(tmp_path):
 def test_the_payload_is_compressed_json_in_base64_beside_the_runners_files():
     assert payload_size("") == len("eJxTUgIAAGgARQ==") + 13_100
     assert payload_size("x" * 100_000) < 13_500
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        ("HopperRow(programs=128)", "sm90"),
+        ('TritonRow(programs=256, merge="wait")', "wait"),
+        ('TritonRow(programs=256, kv_format="bf16", tile=128, stages=4)', "KiB of LDS, and there are 160"),
+    ],
+)
+def test_a_row_that_cannot_run_on_the_target_is_refused(capsys, tmp_path, row, reason):
+    append(table := copy_project(tmp_path) / "configs.py", f'TABLES["MI355X"][64, 1024] = {row}\n')
+    run = run_cli(capsys, "bundle", "--dir", tmp_path, "--out", tmp_path / "out.py")
+    line = table.read_text().count("\n")
+    assert run.status == 2 and re.search(f"line {line}: .* cannot run on the AMD Instinct MI355X: .*{reason}", run.err)
+
+
+def test_the_printed_rows_show_a_mistyped_key(capsys):
+    def printed(tables, *forced):
+        check_and_print_rows(types.SimpleNamespace(TABLES=tables), KNOWN_DEVICES["gfx950"], *forced)
+        title, *lines = capsys.readouterr().out.splitlines()
+        return title, {re.split("  +", line)[0]: re.split("  +", line)[1:] for line in lines}
+
+    table = {(4, 1024): TorchRow(), (256, 8129): TorchRow()}
+    title, rows = printed({"MI355X": table}, None, None)
+    assert "TABLES['MI355X']" in title and rows["(4, 1024)"] == ['TorchRow(kv_format="fp8")', "table"]
+    assert rows["(256, 8192)"][1] == "heuristic" and rows["(256, 8129)"][1] == "table; NOT A LEADERBOARD SHAPE"
+    title, rows = printed({"MI355": table}, None, None)
+    assert "NO TABLE among ['MI355']" in title and len(rows) == 8 and "Aiter" in rows["(4, 1024)"][0]
+    row, source = printed({"MI355X": table}, "triton", "mxfp4")[1]["(4, 1024)"]
+    assert "mxfp4" in row and source == "heuristic in place of the table's row"
+    with pytest.raises(CommandError, match="H100: the aiter backend was forced"):
+        check_and_print_rows(types.SimpleNamespace(TABLES={}), KNOWN_DEVICES["sm90"], "aiter", None)
