@@ -17,6 +17,7 @@ from pathlib import Path
 from mixed_mla_cli.bundling.modules import LIBRARY, Module, Statement
 from mixed_mla_cli.bundling.rewrite import IMPORT_CHECK
 from mixed_mla_cli.bundling.runner import BANNED_LETTERS
+from mixed_mla_cli.bundling.shorten import compact_code
 from mixed_mla_cli.errors import CommandError
 
 IMPORT_ERRORS = "_import_errors"
@@ -139,7 +140,7 @@ def _library_code(modules: list[Module]) -> str:
                 start = f"from {node.module} import" if isinstance(node, ast.ImportFrom) else "import"
                 aliases.setdefault(start, set()).add(ast.unparse(node.names[0]))
             else:
-                code.append(ast.unparse(node))
+                code.append(compact_code(node))
         if code:
             sections.append("\n".join([f"# {module.name}", *code]))
     imports = [f"{start} {', '.join(sorted(names))}" for start, names in sorted(aliases.items(), reverse=True)]
@@ -157,8 +158,8 @@ def _optional_code(program: _Program, modules: list[Module]) -> list[str]:
     blocks = []
     for (_, entries), group in itertools.groupby(sorted(modules, key=sharers), sharers):
         if code := _library_code(list(group)):
-            records = "".join(f"\n    {IMPORT_ERRORS}.setdefault({entry!r}, _error)" for entry in entries)
-            blocks.append(f"try:\n{textwrap.indent(code, '    ')}\nexcept Exception as _error:{records}")
+            records = "".join(f"\n {IMPORT_ERRORS}.setdefault({entry!r}, _error)" for entry in entries)
+            blocks.append(f"try:\n{textwrap.indent(code, ' ')}\nexcept Exception as _error:{records}")
     return blocks
 
 

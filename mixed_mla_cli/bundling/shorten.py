@@ -1,6 +1,9 @@
-"""Library code without the docstrings and annotations that nothing reads. The runner's dispatch has little room."""
+"""Library code without the docstrings, annotations and spaces that nothing needs, to fit the runner's dispatch."""
 
 import ast
+import io
+import itertools
+import tokenize
 from collections.abc import Container
 
 # Any other decorator may read annotations, as torch's operators and Triton's aggregates do.
@@ -69,3 +72,19 @@ class _Shortener(ast.NodeTransformer):
 def shorten(tree: ast.Module, classes: Container[str]) -> None:
     """`classes` names the project's own, which as annotations mean nothing to Triton."""
     _Shortener(classes).visit(tree)
+
+
+def compact_code(node: ast.stmt) -> str:
+    """With one space a level, and none around operators. That saves a twentieth after compression."""
+    lines = ast.unparse(node).split("\n")
+    gaps, open_fstrings = [], 0
+    for left, right in itertools.pairwise(tokenize.generate_tokens(io.StringIO("\n".join(lines)).readline)):
+        kind = tokenize.tok_name[left.type]  # from Python 3.12, an f-string is several tokens
+        open_fstrings += (kind == "FSTRING_START") - (kind == "FSTRING_END")
+        is_spare = tokenize.OP in (left.type, right.type) and right.string != "."  # `1 .real` needs its space
+        if is_spare and not open_fstrings and left.string.strip() and left.end[0] == right.start[0]:
+            gaps.append((left.end[0] - 1, left.end[1], right.start[1]))
+    for row, begin, end in reversed(gaps):
+        lines[row] = lines[row][:begin] + lines[row][end:]
+    # No string spans lines, since docstrings are gone and unparse escapes the others.
+    return "\n".join(" " * ((len(line) - len(code)) // 4) + code for line in lines if (code := line.lstrip(" ")))

@@ -1,12 +1,15 @@
 """Joining modules into one, on small made-up projects."""
 
+import ast
 import dataclasses
 import inspect
 import sys
 import textwrap
 
 import pytest
+from cli_support import ROOT
 
+from mixed_mla_cli.bundling.shorten import compact_code, shorten
 from mixed_mla_cli.errors import CommandError
 from mixed_mla_cli.sources import load_module
 
@@ -155,7 +158,7 @@ def test_annotations_that_are_read_stay(bundle):
         """,
     )
     assert [field.name for field in dataclasses.fields(module.Row)] == ["size"] and not module.Row.area.__annotations__
-    assert list(module.kernel.__annotations__) == ["c", "d"] and "e: Static" in inspect.getsource(module.kernel)
+    assert list(module.kernel.__annotations__) == ["c", "d"] and "e:Static" in inspect.getsource(module.kernel)
     assert module.operator.__annotations__ == {"a": int, "return": int}
 
 
@@ -172,3 +175,16 @@ def test_what_one_namespace_cannot_hold_is_refused(bundle, submission, complaint
     words = "# A stream in a comment is dropped.\nA = 1\ndef f(x):\n    return x.Stream"
     with pytest.raises(CommandError, match=complaint):
         bundle(submission, words=words, kernels__init="", kernels__gfx950="X = 1")
+
+
+def test_compacting_changes_no_meaning():
+    awkward = r"""
+def f(a, b=-1, *c, d=lambda: 0):
+    text = f"{a + 1 : >{b}} µ , {{ x }}\n    {f'{a, b}'!r}" + "a\n    b , c" + "µ" + "é"
+    return 1 .real, 1 if a else -a, a[1:, ::2], a * -b, a - -b, not (a or b), a < -b, [*c], ...
+"""
+    for source in (awkward, *(path.read_text() for path in (ROOT / "mixed_mla").rglob("*.py"))):
+        shorten(tree := ast.parse(source), classes=())
+        for node in tree.body:
+            assert ast.unparse(ast.parse(compact_code(node))) == ast.unparse(node)
+    assert compact_code(ast.parse("if a:\n    b = c(1, 2) + 3").body[0]) == "if a:\n b=c(1,2)+3"
