@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from mixed_mla import dequantize, quantize_fp8, quantize_fp8_ds_mla, quantize_mxfp4
+from mixed_mla.api.quantize import dequantize, quantize_without_kernels
 from mixed_mla.problem import KEY_WIDTH, ROPE_WIDTH, VALUE_WIDTH
 from task import input_t, output_t
 from utils import describe_mismatch, get_device, make_match_reference, relative_error
@@ -62,14 +62,15 @@ def generate_ragged_input(
         "kv_seq_len": max(kv_lens, default=0),
         "sm_scale": SM_SCALE,
     }
-    return q, {"bf16": kv, "fp8": quantize_fp8(kv), "mxfp4": quantize_mxfp4(kv)}, qo_indptr, kv_indptr, config
+    quantized = {name: tuple(quantize_without_kernels(kv, name)) for name in ("fp8", "mxfp4")}
+    return q, {"bf16": kv, **quantized}, qo_indptr, kv_indptr, config
 
 
 def with_cache(data: input_t, kv_format: str | None) -> input_t:
     """The input with a cache in this format. The runner's has none in fp8_ds_mla, so that one is added on request."""
     q, kv_data, *rest = data
     if kv_format == "fp8_ds_mla" and kv_format not in kv_data:
-        return q, {**kv_data, kv_format: quantize_fp8_ds_mla(kv_data["bf16"])}, *rest  # type: ignore[return-value]
+        return q, {**kv_data, kv_format: quantize_without_kernels(kv_data["bf16"], kv_format)[0]}, *rest  # type: ignore[return-value]
     return data
 
 

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from configs import TABLES
-from mixed_mla.api.competition import parse_competition, prepare_competition
+from mixed_mla.api.competition import plan_competition, run_competition
 from mixed_mla.rows import Row, check_row
-from mixed_mla.runtime.launch_cache import run_call
 
 # Set these to force one backend or cache format on every shape. Table rows that agree with them still count.
 BACKEND: str | None = None
@@ -20,15 +19,15 @@ KV_FORMAT: str | None = None
 
 def custom_kernel(data: Any) -> torch.Tensor:
     """Attend to every token. `data` is (q, kv_data, qo_indptr, kv_indptr, config); returns (total_q, heads, 512)."""
-    return run_call(*parse_competition(data, TABLES, BACKEND, KV_FORMAT), prepare_competition)[0]
+    return run_competition(data, TABLES, BACKEND, KV_FORMAT, None)
 
 
 def choose_row(data: Any) -> Row:
     """The row that `custom_kernel` runs for this input on this machine."""
-    return prepare_competition(*parse_competition(data, TABLES, BACKEND, KV_FORMAT)).row
+    return plan_competition(data, TABLES, BACKEND, KV_FORMAT).row
 
 
 def run_row(data: Any, row: Row) -> torch.Tensor:
     """`custom_kernel` with the given row, which raises if it cannot run here."""
     check_row(row)
-    return run_call(*parse_competition(data, TABLES, row=row), prepare_competition)[0]
+    return run_competition(data, {}, None, row.kv_format, row)

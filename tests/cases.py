@@ -4,12 +4,15 @@ case = make_case([300, 0, 17], q_lens=2, kv_format="mxfp4", page_size=16, device
 assert_correct(case, *case.run(row))
 """
 
+import contextlib
 import math
 from dataclasses import dataclass, replace
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import mixed_mla
+from mixed_mla.api.quantize import quantize_without_kernels
 from mixed_mla.device import describe_device
 from mixed_mla.formats.fp8 import native_fp8_dtype
 from mixed_mla.problem import Widths
@@ -192,7 +195,7 @@ def make_case(
     fields = {name: x.to(device, index_dtype) for name, x in named.items()}
 
     q = normal(*q_shape, heads, widths.columns) * q_gain
-    q, q_scale = mixed_mla.quantize_fp8(q, q_dtype) if q_dtype.itemsize == 1 else (q.to(q_dtype), None)
+    q, q_scale = quantize_without_kernels(q, "fp8", q_dtype) if q_dtype.itemsize == 1 else (q.to(q_dtype), None)
     values = normal(*kv_shape, 1, widths.columns) * kv_gain
     values[..., widths.latent :] *= rope_gain
     kv, kv_scale = _quantize(values.bfloat16(), kv_format, kv_dtype)
@@ -268,11 +271,11 @@ def _quantize(values, kv_format, dtype):
     if kv_format == "bf16":
         return values.to(dtype or torch.bfloat16), None
     if kv_format == "fp8":
-        kv, scale = mixed_mla.quantize_fp8(values, None if dtype is torch.uint8 else dtype)
+        kv, scale = quantize_without_kernels(values, kv_format, None if dtype is torch.uint8 else dtype)
     elif kv_format == "fp8_ds_mla":
-        kv, scale = mixed_mla.quantize_fp8_ds_mla(values), None
+        kv, scale = quantize_without_kernels(values, kv_format)[0], None
     else:
-        kv, scale = mixed_mla.quantize_mxfp4(values)
+        kv, scale = quantize_without_kernels(values, kv_format)
         scale.view(torch.uint8)[values.shape[:-1].numel() :] = 255
         scale.view(torch.uint8)[:, values.size(-1) // 32 :] = 255
     return kv.view(dtype or kv.dtype), scale
@@ -381,3 +384,17 @@ def assert_correct(case, out, lse=None, bound=0.005):
 
 def same_bits(first, second):
     return torch.equal(first.contiguous().view(torch.uint8), second.contiguous().view(torch.uint8))
+
+
+@contextlib.contextmanager
+def recorded_operators():
+    """The names of the torch operators that run within the block."""
+    names = set()
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            names.add(op.overloadpacket.__name__)
+            return op(*args, **(kwargs or {}))
+
+    with Recorder():
+        yield names

@@ -9,7 +9,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from mixed_mla.api.cache_checks import check_scales_line_up, checked_cache
+from mixed_mla.api.cache_checks import checked_cache, recheck_for
 from mixed_mla.api.checks import (
     FLOAT_DTYPES,
     HALF_DTYPES,
@@ -24,6 +24,7 @@ from mixed_mla.api.checks import (
     is_plain_tensor,
 )
 from mixed_mla.device import describe_device
+from mixed_mla.formats.registry import CACHE_FORMATS
 from mixed_mla.problem import Problem, Shape, Tensors, Widths
 from mixed_mla.rows import ROW_TYPES, Row, check_row
 from mixed_mla.runtime.dispatch import require_row, select_row
@@ -60,7 +61,7 @@ def prepare_library_call(given: Tensors, values: tuple[Any, ...]) -> Prepared:
     settings = Settings(*values)
     problem = _checked_problem(given, settings)
     row = library_row(problem, settings.row)
-    return Prepared(problem, row, check_scales_line_up if problem.kv_format == "mxfp4" else None)
+    return Prepared(problem, row, recheck_for(CACHE_FORMATS[problem.kv_format]))
 
 
 def library_row(problem: Problem, row: Row | None = None) -> Row:

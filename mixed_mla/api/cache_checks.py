@@ -1,6 +1,7 @@
 """Recognising and checking a caller's cache, which is never copied."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,19 +16,12 @@ from mixed_mla.api.checks import (
     with_plain_strides,
 )
 from mixed_mla.device import describe_device
-from mixed_mla.formats.descriptor import CacheFormat
+from mixed_mla.formats.descriptor import Cache, CacheFormat
 from mixed_mla.formats.registry import CACHE_FORMATS, stored_dtype
-from mixed_mla.problem import Widths
+from mixed_mla.problem import Tensors, Widths
+from mixed_mla.runtime.launch_cache import Inputs
 
-
-class Cache(NamedTuple):
-    """The fields are those of `Tensors` and `Problem`."""
-
-    cache_format: CacheFormat
-    kv: Tensor
-    kv_rope: Tensor | None
-    kv_scale: Tensor | None
-    scale_number: float
+_KV, _KV_SCALE = Tensors._fields.index("kv"), Tensors._fields.index("kv_scale")
 
 
 def formats_that_fit(kv: Tensor, widths: Widths) -> list[CacheFormat]:
@@ -132,6 +126,11 @@ def _checked_block_scales(cache_format: CacheFormat, kv: Tensor, scales: Any, wi
                 return with_plain_strides(flat)
     wanted = f"float8_e8m0fnu or uint8 with dense, evenly spaced rows on {kv.device}: {exact}, or padded to {padded}"
     raise bad_argument("kv_scale", wanted, scales)
+
+
+def recheck_for(cache_format: CacheFormat) -> Callable[[Inputs], None] | None:
+    """What a warm decode call must still check of such a cache."""
+    return (lambda inputs: check_scales_line_up(inputs[_KV], inputs[_KV_SCALE])) if cache_format.scale_block else None
 
 
 def check_scales_line_up(kv: Tensor, scales: Tensor) -> None:

@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.compiler import is_compiling
 
 from mixed_mla.api.arguments import Settings, prepare_library_call
 from mixed_mla.api.checks import checked_scalar, is_wrapper
 from mixed_mla.api.operators import call_operator
-from mixed_mla.problem import Tensors
+from mixed_mla.api.tracing import traceable_scale
 from mixed_mla.rows import Row, check_tables
 from mixed_mla.runtime.launch_cache import run_call, warm_calls
 from mixed_mla.runtime.tables import Tables, library_tables
@@ -63,8 +65,8 @@ def decode(
         and -inf. A sequence whose offsets, length or page ids are out of range gives NaN.
     """
     options = "ragged" if kv_indices is None else "page_list", causal, max_q_len, v_head_dim, math, return_lse, row
-    others = qo_indptr, kv_indptr, kv_lens, kv_indices, sinks, out, None
-    return _attend(q, kv, others, sm_scale, q_scale, kv_scale, options)
+    others = qo_indptr, kv_indptr, kv_lens, kv_indices, sinks
+    return _attend(q, kv, others, out, (sm_scale, q_scale, kv_scale), options)
 
 
 def decode_paged(
@@ -99,8 +101,8 @@ def decode_paged(
         A tensor shaped like q but of the latent width, or that and the LSE.
     """
     options = "paged", causal, max_q_len, v_head_dim, math, return_lse, row
-    others = qo_indptr, None, kv_lens, block_table, sinks, out, None
-    return _attend(q, kv_pages, others, sm_scale, q_scale, kv_scale, options)
+    others = qo_indptr, None, kv_lens, block_table, sinks
+    return _attend(q, kv_pages, others, out, (sm_scale, q_scale, kv_scale), options)
 
 
 def decode_sparse(
@@ -130,9 +132,9 @@ def decode_sparse(
     Returns:
         A tensor shaped like q but of the latent width, or that and the LSE.
     """
-    options = "topk", False, None, v_head_dim, math, return_lse, row
-    others = None, None, topk_lens, indices, sinks, out, None
-    return _attend(q, kv_pages, others, sm_scale, q_scale, kv_scale, options)
+    options = "topk", True, None, v_head_dim, math, return_lse, row
+    others = None, None, topk_lens, indices, sinks
+    return _attend(q, kv_pages, others, out, (sm_scale, q_scale, kv_scale), options)
 
 
 def use_tables(tables: Tables | None) -> None:
@@ -143,42 +145,35 @@ def use_tables(tables: Tables | None) -> None:
     warm_calls.clear()
 
 
-def _attend(
-    q: Any, kv: Any, others: tuple[Any, ...], sm_scale: Any, q_scale: Any, kv_scale: Any, options: tuple[Any, ...]
-) -> Any:
-    """`others` are the last fields of Tensors, and `options` those of Settings."""
+def _attend(q: Any, kv: Any, others: tuple[Any, ...], out: Any, scales: Any, options: tuple[Any, ...]) -> Any:
+    """`others` are the last inputs of Tensors, and `options` the last fields of Settings."""
     q_rope = kv_rope = q_tensor = kv_tensor = None
-    if isinstance(q, (tuple, list)) and len(q) == 2:
+    if type(q) is not Tensor and isinstance(q, (tuple, list)) and len(q) == 2:
         q, q_rope = q
-    if isinstance(kv, (tuple, list)) and len(kv) == 2:
+    if type(kv) is not Tensor and isinstance(kv, (tuple, list)) and len(kv) == 2:
         kv, kv_rope = kv
-    is_traced = torch.compiler.is_compiling()
-    if is_traced:
-        sm_scale, q_scale, kv_scale = (_traceable(scale, q) for scale in (sm_scale, q_scale, kv_scale))
+    is_traced = is_compiling()
+    sm_scale, q_scale, kv_scale = [traceable_scale(scale, q.device) for scale in scales] if is_traced else scales
     if kv_scale is not None and isinstance(kv_scale, Tensor):
         kv_tensor, kv_scale = kv_scale, None
     if q_scale is not None and isinstance(q_scale, Tensor):
         q_tensor, q_scale = q_scale, 1.0
     if type(sm_scale) is not float and isinstance(sm_scale, Tensor) and isinstance(q, Tensor):
         sm_scale, q_tensor = _with_tensor_sm_scale(sm_scale, q_tensor, q.device, is_traced)
-    given = Tensors(q, q_rope, q_tensor, kv, kv_rope, kv_tensor, *others)
-    settings = sm_scale, q_scale, kv_scale, *options
+    inputs = (q, q_rope, q_tensor, kv, kv_rope, kv_tensor) + others
+    settings = (sm_scale, q_scale, kv_scale) + options
     if is_traced:
-        out, lse = call_operator(given, Settings(*settings))
+        results = call_operator(inputs, out, Settings(*settings))
     else:
         try:
-            out, lse = run_call(given, settings, prepare_library_call)
+            results = run_call(inputs, out, settings, prepare_library_call)
         except TypeError:
-            if not any(map(is_wrapper, given)):
+            if not any(map(is_wrapper, (*inputs, out))):
                 raise
-            out, lse = call_operator(given, Settings(*settings))  # each wrapper hands over the tensor it stands for
-        if given.out is not None:
-            torch.autograd.graph.increment_version(out)
-    return out if lse is None else (out, lse)
-
-
-def _traceable(scale: Any, q: Tensor) -> Any:
-    return scale
+            results = call_operator(inputs, out, Settings(*settings))  # each wrapper hands over what it stands for
+        if out is not None:
+            increment_version(out)
+    return results[0] if results[1] is None else results
 
 
 def _with_tensor_sm_scale(

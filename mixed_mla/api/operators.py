@@ -10,9 +10,10 @@ from torch import Tensor
 
 from mixed_mla.api.arguments import Settings, empty_outputs, prepare_library_call
 from mixed_mla.api.checks import widths_with
+from mixed_mla.api.tracing import as_bytes
 from mixed_mla.problem import Tensors
 from mixed_mla.rows import ROW_TYPES, Row, check_row
-from mixed_mla.runtime.launch_cache import run_call
+from mixed_mla.runtime.launch_cache import Inputs, run_call
 
 # name: (type, default). They are the fields of Tensors and Settings, with `_number` on the scales of the second.
 _PARAMETERS: dict[str, tuple[str, Any]] = {
@@ -48,7 +49,7 @@ def _define(name: str, kv_layout: str, first: str) -> tuple[Any, Any]:
         return given, Settings._make(values[field] for field in Settings._fields)
 
     def register(suffix: str, schema: str, wrap: Any, **options: Any) -> Any:
-        real = wrap(lambda given, settings: run_call(given, settings, prepare_library_call))
+        real = wrap(lambda given, settings: run_call(given[:-2], given.out, settings, prepare_library_call))
         defined = torch.library.custom_op(f"mixed_mla::{name}{suffix}", real, schema=schema, **options)
         defined.register_fake(wrap(_fake_results))
         return getattr(torch.ops.mixed_mla, name + suffix).default
@@ -80,11 +81,11 @@ _DEFINED = {kv_layout: _define(name, kv_layout, first) for name, (kv_layout, fir
 _DEFINED["page_list"] = _DEFINED["ragged"]
 
 
-def call_operator(given: Tensors, settings: Settings) -> tuple[Tensor, Tensor | None]:
+def call_operator(inputs: Inputs, out: Tensor | None, settings: Settings) -> tuple[Tensor, Tensor | None]:
     """As `run_call`, in a form that torch can trace and dispatch."""
     # There is no backward pass, so nothing may ask for one.
-    inputs = zip(Tensors._fields[:-2], given, strict=False)
-    arguments: dict[str, Any] = {role: t.detach() if isinstance(t, Tensor) else t for role, t in inputs}
+    by_role = zip(Tensors._fields, inputs, strict=False)
+    arguments: dict[str, Any] = {role: as_bytes(t.detach()) if isinstance(t, Tensor) else t for role, t in by_role}
     arguments.update(
         sm_scale=settings.sm_scale,
         q_scale_number=settings.q_scale,
@@ -97,11 +98,11 @@ def call_operator(given: Tensors, settings: Settings) -> tuple[Tensor, Tensor | 
         row=_row_text(settings.row),
     )
     returning, filling = _DEFINED[settings.kv_layout]
-    if given.out is None:
+    if out is None:
         results = returning(**arguments)
         return results[0], results[1] if settings.return_lse else None
-    lse = filling(given.out, **arguments)
-    return given.out, lse if settings.return_lse else None
+    lse = filling(out, **arguments)
+    return out, lse if settings.return_lse else None
 
 
 def _row_text(row: Row | None) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from mixed_mla.formats.descriptor import CacheFormat
+from mixed_mla.formats.descriptor import Cache, CacheFormat
 from mixed_mla.formats.fp8 import finite_magnitudes
 
 # Slots converted at a time: 72 MiB of float32 on a GPU, where launches cost; on a CPU, little enough to stay in cache.
@@ -35,6 +35,23 @@ def dequantize_in_torch(cache_format: CacheFormat, rows: Tensor, scale: Tensor |
     working = torch.promote_types(values.dtype, torch.float32)
     for target, chunk, *scales in _slot_chunks(values, rows, *by_slot):
         target.copy_(cache_format.dequantize(chunk, scales[0] if scales else scale, working))
+
+
+def append_in_torch(latent: Tensor, rope: Tensor | None, cache: Cache, slots: Tensor) -> None:
+    """Store (tokens, columns) floats in their slots, but for those out of range."""
+    cache_format, kv, kv_rope, scale, number = cache
+    page_size = kv.shape[1]
+    if cache_format.has_tensor_scale and scale is None:
+        scale = kv.new_full((1,), number, dtype=torch.float32)
+    for chunk in ((slots >= 0) & (slots < len(kv) * page_size)).nonzero()[:, 0].split(_CPU_CHUNK_SLOTS):
+        parts, chosen = [part[chunk] for part in (latent, rope) if part is not None], slots[chunk].long()
+        rows, block_scales = cache_format.quantize(torch.cat(parts, -1), scale, kv.dtype)
+        where = chosen // page_size, chosen % page_size
+        kv.view(torch.uint8)[where] = rows[:, : kv.shape[2]].view(torch.uint8)
+        if kv_rope is not None:
+            kv_rope.view(torch.uint8)[where] = rows[:, kv.shape[2] :].view(torch.uint8)
+        if scale is not None and block_scales is not None:
+            scale[chosen, : block_scales.shape[1]] = block_scales
 
 
 def _slot_chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:

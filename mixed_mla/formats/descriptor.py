@@ -1,7 +1,8 @@
-"""What describes a cache format."""
+"""What describes a cache format, and a cache in one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,3 +37,13 @@ class CacheFormat:
     def padded_scale_shape(self, slots: int, widths: Widths) -> tuple[int, int]:
         """As the competition pads block scales."""
         return -(-slots // 256) * 256, -(-self.scale_bytes(widths) // 8) * 8
+
+
+class Cache(NamedTuple):
+    """A checked cache. The tensors are views in the forms that `Tensors` describes."""
+
+    cache_format: CacheFormat
+    kv: Tensor
+    kv_rope: Tensor | None
+    kv_scale: Tensor | None
+    scale_number: float  # an FP8 cache's scale if it is no tensor, or else 1.0

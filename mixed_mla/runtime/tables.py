@@ -14,7 +14,7 @@ library_tables: dict[str, dict[tuple[int, int], Row]] = {}  # what `mixed_mla.us
 def listed_row(tables: Tables, device: DeviceInfo, shape: tuple[int, ...]) -> Row | None:
     """The row that the device's table has for a Shape. Tables are for 16 heads and one query token."""
     gpu = table_name_for(device, tuple(tables))
-    return tables[gpu].get((shape[0], shape[1])) if gpu and shape[2:] == (16, 1) else None
+    return tables[gpu].get((shape[0], shape[1])) if gpu and shape[2] == 16 and shape[3] == 1 else None
 
 
 def competition_choice(
@@ -22,5 +22,4 @@ def competition_choice(
 ) -> tuple[str, Row | None]:
     """Which of the competition's caches to read, and the listed row, which names it unless a format is forced."""
     listed = listed_row(tables, device, shape)
-    is_on_offer = listed is not None and listed.kv_format in COMPETITION_FORMATS
-    return forced_format or (listed.kv_format if listed and is_on_offer else "fp8"), listed
+    return forced_format or (listed.kv_format if listed and listed.kv_format in COMPETITION_FORMATS else "fp8"), listed

@@ -139,7 +139,10 @@ def test_bad_competition_data_is_named():
     case = make_case([9, 4])
     q, kv_data, qo_indptr, kv_indptr, config = case.competition_data()
     bad = [({}, config, "kv_data must be a dict with the key 'fp8'"), (kv_data, None, "config must be a dict")]
-    bad += [({"fp8": case.kv}, config, "a pair"), ({"fp8": (case.kv.bfloat16(), None)}, config, "the fp8 format")]
+    bad += [
+        ({"fp8": case.kv}, config, "a pair"),
+        ({"fp8": (case.kv.bfloat16(), case.kv_scale)}, config, "the bf16 format"),
+    ]
     for key in config:
         bad.append((kv_data, {name: config[name] for name in config if name != key}, f"the key '{key}'"))
         bad.append((kv_data, {**config, key: "7"}, key))

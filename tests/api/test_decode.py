@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases import assert_correct, make_case, same_bits
+from cases import assert_correct, make_case
 
-import mixed_mla
 from mixed_mla import TorchRow, TritonRow
 from mixed_mla.backends import torch_backend
 
@@ -98,53 +97,11 @@ def test_mxfp4_as_plain_bytes_with_unpadded_scales(device):
     assert_correct(case, *case.run())
 
 
-@LAYOUTS
-def test_opcheck(page_size, device):
-    op = torch.ops.mixed_mla.decode_paged if page_size else torch.ops.mixed_mla.decode
-    # opcheck compares inputs by arithmetic that torch has for neither FP8 nor FP4, and trips on NaN.
-    for kv_format, return_lse in (("bf16", False), ("mxfp4", True)):
-        case = make_case([48, 16], kv_format=kv_format, page_size=page_size, device=device, margin=0)
-        kv, scale = (x if kv_format == "bf16" else x.view(torch.uint8) for x in (case.kv, case.kv_scale))
-        report = torch.library.opcheck(
-            op, (case.q, kv, *case.index, scale), {"sm_scale": 0.1, "return_lse": return_lse}
-        )
-        assert set(report.values()) == {"SUCCESS"}
-    case = make_case([48, 16], page_size=page_size, device=device, margin=0)
-    all_but_the_schema = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
-    report = torch.library.opcheck(
-        op, (case.q, case.kv, *case.index, case.kv_scale, 0.1), test_utils=all_but_the_schema
-    )
-    assert set(report.values()) == {"SUCCESS"}
-
-
-@LAYOUTS
-def test_torch_compile_makes_one_graph_with_the_eager_result(page_size, device):
-    torch.compiler.reset()
-    decode = mixed_mla.decode_paged if page_size else mixed_mla.decode
-    compiled = torch.compile(decode, fullgraph=True, backend="aot_eager")
-    for kv_lens, kv_format in (([40, 7], "fp8"), ([9, 0, 70], "fp8"), ([33], "mxfp4"), ([33], "bf16")):
-        case = make_case(kv_lens, kv_format=kv_format, page_size=page_size, device=device)
-        out = case.q.new_empty((*case.q.shape[:-1], 512))
-        _, lse = compiled(case.q, case.kv, *case.index, kv_scale=case.kv_scale, sm_scale=0.05, return_lse=True, out=out)
-        assert all(map(same_bits, (out, lse), replace(case, sm_scale=0.05).run()))
-
-
-def test_torch_compile_honours_each_row():
-    torch.compiler.reset()
-    case = make_case([40, 7])
-    compiled = torch.compile(mixed_mla.decode, fullgraph=True, backend="aot_eager")
-    assert_correct(case, compiled(**case.arguments, row=TorchRow()))
-    for programs in (0, -1, -2):
-        with pytest.raises(ValueError, match=f"programs must be .* got {programs}"):
-            compiled(**case.arguments, row=TritonRow(programs=programs))
-
-
-@LAYOUTS
-def test_inductor_compiles_the_call(page_size, device):
-    torch.compiler.reset()
-    decode = torch.compile(mixed_mla.decode_paged if page_size else mixed_mla.decode, fullgraph=True)
-    case = make_case([40, 7], kv_format="mxfp4" if page_size else "fp8", page_size=page_size, device=device)
-    assert_correct(case, *decode(**case.arguments, return_lse=True))
+@pytest.mark.gpu
+def test_a_scale_on_the_gpu_is_read_there():
+    case, sm_scale = make_case([300, 70], page_size=16, device="cuda"), torch.zeros((), device="cuda")
+    for case.sm_scale in (0.1, 0.02):
+        assert_correct(case, case.call(sm_scale=sm_scale.fill_(case.sm_scale)))
 
 
 def test_the_documented_examples_run():

@@ -177,7 +177,7 @@ def test_a_warm_call_makes_these_launches_and_no_sync(double, row, batch, expect
             patch.setattr(quantize_q, name, {(blocks,): recorder(name) for blocks in range(17)})
         submission.run_row(data, row)
         launches.clear()
-        patch.setattr(submission, "prepare_competition", None)
+        patch.setattr(competition, "_prepare_competition", None)
         with RecordTorch():
             submission.run_row(data, row)
     assert launches == expected and double.launches.count("plan") <= 1
