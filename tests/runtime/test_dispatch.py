@@ -42,12 +42,13 @@ def bound(monkeypatch):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_meta_problem_is_like_a_real_one(layout, kv_format, bound):
     page_size = 1 if layout == "ragged" else 16
-    case = make_case([32, 32], 2, 4, kv_format, page_size, layout=layout, margin=0)
+    q_len = 1 if layout == "topk" else 2
+    case = make_case([32, 32], q_len, 4, kv_format, page_size, layout=layout, margin=0)
     if case.paged:
         case = case.with_index(case.index[0][:, :2].contiguous(), case.index[1])
     case.call()
     [(real, _)] = bound
-    meta = meta_problem(Shape(2, 32, 4, 2), kv_format, CPU, kv_layout=layout, page_size=page_size)
+    meta = meta_problem(Shape(2, 32, 4, q_len), kv_format, CPU, kv_layout=layout, page_size=page_size)
     assert replace(meta, tensors=None, sm_scale=1) == replace(real, tensors=None, sm_scale=1)
     forms = [[t if t is None else (t.dtype, t.shape, t.stride()) for t in each.tensors[:-2]] for each in (meta, real)]
     assert forms[0] == forms[1]
