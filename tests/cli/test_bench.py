@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import aiter_double
 import peer_doubles
@@ -15,7 +16,7 @@ import mixed_mla
 import reference
 from mixed_mla.api import decode as library
 from mixed_mla.device import KNOWN_DEVICES
-from mixed_mla_cli.bench import contest, peers, report, suites
+from mixed_mla_cli.bench import contest, peers, report, suites, timing
 from mixed_mla_cli.bench.answers import Question, exact_answer, worst_error
 from mixed_mla_cli.bench.batch import Batch, Paging, paging_for
 from mixed_mla_cli.bench.calls import LibraryCall
@@ -321,3 +322,50 @@ def test_the_chart_joins_reports_of_both_versions(capsys, tmp_path, made_up_time
     with pytest.raises(SystemExit):
         draw(arguments)
     assert chart.read_text() == "<svg>mine</svg>"
+
+
+@cpu_only
+def test_options_reach_every_layers_call(capsys, tmp_path, monkeypatch):
+    real, events = mixed_mla.decode_paged, []
+    monkeypatch.setattr(mixed_mla, "decode_paged", lambda **given: events.append(given) or real(**given))
+    monkeypatch.setattr(Method, "step", lambda *given, step=Method.step: events.append(given[0]) or step(*given))
+    options = ["--between-layers", "--math", "fp8", "--backend", "torch", "--page-size", 16]
+    assert bench(capsys, tmp_path, *SERVING, "--shapes", "1x64", *options)[0].status == 0
+    method, first, second, *_ = events
+    assert method == Method(2, True, True) and first["kv_pages"].data_ptr() != second["kv_pages"].data_ptr()
+    assert (second["math"], second["row"], second["kv_pages"].shape[1]) == ("fp8", mixed_mla.TorchRow(), 16)
+
+
+@cpu_only
+def test_an_interrupted_run_keeps_its_shapes_and_only_the_named_peers_run(capsys, tmp_path, monkeypatch):
+    def times():
+        yield 10.0
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(peers, "PEERS", [rival("fa3", times=times()), rival("aiter")])
+    run, found = bench(capsys, tmp_path, "--shapes", "1x64,2x64", "--peers", "fa3")
+    assert run.status == 130 and [[peer["name"] for peer in one["peers"]] for one in found["results"]] == [["fa3"]]
+
+
+def test_a_peer_that_failed_a_shape_has_no_geomean():
+    def result(*times):
+        rivals = [report.PeerResult(name, "fp8", us) for name, us in zip(("quick", "slow"), times, strict=True)]
+        return report.Result("1x1", 1, 1, 16, 1, "decode", None, median_us=1.0, peers=rivals)
+
+    assert report.geomeans([result(1.0, 4.0), result(None, 9.0)])["decode"]["peers_us"] == {"slow": pytest.approx(6)}
+    with pytest.raises(ValueError, match="version 2 or older, got 3"):
+        report.from_json(b'{"version": 3}')
+
+
+def test_on_a_gpu_the_floor_is_one_layers_share_of_a_replay(monkeypatch):
+    read_floor, cuda, events = pytest.importorskip("mixed_mla_cli.bench.read_floor"), mock.MagicMock(), []
+    cuda.CUDAGraph().capture_begin = lambda: events.append("begin")
+    cuda.CUDAGraph().capture_end = lambda: events.append("end")
+    cuda.CUDAGraph().replay = lambda: events.append("replay")
+    cuda.Event().elapsed_time.return_value = 0.006  # ms
+    cuda.set_sync_debug_mode = events.append
+    monkeypatch.setattr(timing, "torch", mock.MagicMock(cuda=cuda))
+    monkeypatch.setattr(read_floor, "read_call", lambda *_: lambda: events.append("read"))
+    stopwatch = Stopwatch(torch.device("cuda"), lambda: events.append("flush"), repeats=1)
+    assert contest.time_read_floor(stopwatch, Method(2, is_graph=True), 64) == pytest.approx(3)
+    assert " ".join(events) == "read read error read read default begin read read end flush replay flush replay"

@@ -67,7 +67,12 @@ def test_bundle_keeps_the_runners_rules(backend, kv_format):
     for name, value in (("BACKEND", backend), ("KV_FORMAT", kv_format)):
         assert f"\n{name}: str | None = {json.dumps(value) if value else None}\n" in source
     assert not {"exec", "eval", "compile"} & {node.id for node in ast.walk(ast.parse(source)) if hasattr(node, "id")}
+
+
+@pytest.mark.parametrize("settings", [{}, {"backend": "triton", "kv_format": "mxfp4"}, {"target": "sm90"}], ids=str)
+def test_kernelguard_finds_the_bundle_valid(settings):
     pytest.importorskip("kernelguard")
+    source = source_of(ROOT, **settings)
     guard = [sys.executable, "-m", "kernelguard", "--api-mode"]
     report = json.loads(subprocess.run(guard, input=source, capture_output=True, text=True, check=True).stdout)
     assert (report["classification"], report["should_filter"]) == ("valid", False), report

@@ -141,8 +141,11 @@ def test_standard_output_is_written_to_even_if_it_is_a_file(folder):
     script = """
 from pathlib import Path
 from mixed_mla_cli.files import Output
-print("before")
-Output("--out", Path("/dev/stdout"), "nothing", lambda content: False).write(b"output\\n")
+print("before", flush=True)
+output = Output("--out", Path("/dev/stdout"), "nothing", lambda content: False)
+with output.reporting():
+    print("for standard error")
+    output.write(b"output\\n")
 print("after")
 """
     with (folder / "log").open("w") as log:

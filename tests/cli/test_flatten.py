@@ -188,3 +188,30 @@ def f(a, b=-1, *c, d=lambda: 0):
         for node in tree.body:
             assert ast.unparse(ast.parse(compact_code(node))) == ast.unparse(node)
     assert compact_code(ast.parse("if a:\n    b = c(1, 2) + 3").body[0]) == "if a:\n b=c(1,2)+3"
+
+
+def test_the_first_failure_is_the_one_raised(bundle):
+    module = bundle(
+        "def f():\n    from mixed_mla.a import A\n    return A\ndef g():\n    from mixed_mla.base import BASE",
+        a="from mixed_mla.base import BASE\nA = BASE",
+        base="import absent_package\nBASE = absent_package.VALUE",
+    )
+    with pytest.raises(ModuleNotFoundError, match="absent_package"):
+        module.f()
+
+
+def test_globals_overloads_and_postponed_annotations_keep_their_meaning(bundle):
+    module = bundle(
+        "from __future__ import annotations\nfrom mixed_mla.count import count\ndef f() -> Later: return count()",
+        count="""
+            from typing import overload
+            calls = 0
+            @overload
+            def count(step: int) -> int: ...
+            def count(step=1):
+                global calls
+                calls += step
+                return calls
+        """,
+    )
+    assert (module.f(), module.f()) == (1, 2) and "overload" not in module.text
