@@ -12,7 +12,7 @@ import torch
 from mixed_mla.device import describe_device
 from mixed_mla_cli import options
 from mixed_mla_cli.console import Column, Table, progress
-from mixed_mla_cli.emulator import TARGETS, EmulationError, Gpu, emulating
+from mixed_mla_cli.emulator import TARGETS, EmulationError, Gpu, emulating, tensors_on_gpu
 from mixed_mla_cli.errors import CommandError, describe_error
 from mixed_mla_cli.probes import probe_tokens, probes_needed
 from mixed_mla_cli.project import Input, Project, Submission, accuracy_of, load_project
@@ -73,7 +73,8 @@ def _watched(submission: Submission, gpu: Gpu | None, outcome: _Outcome, advance
             return out
         gpu.launches.clear()
         try:
-            out = submission.module.custom_kernel(data)
+            with tensors_on_gpu(True):
+                out = submission.module.custom_kernel(data)
         finally:
             gpu.raise_kept_error()
         advance()
@@ -110,7 +111,8 @@ def _check(
         with progress(workload.label, 1 + probes) as advance:
             if gpu:
                 gpu.on_progress = lambda: advance(0)  # a call can take a while
-            custom_kernel, row = _watched(submission, gpu, outcome, advance), submission.row_for(data)
+            with tensors_on_gpu(True):
+                custom_kernel, row = _watched(submission, gpu, outcome, advance), submission.row_for(data)
             outcome.backend = row.backend if row else "-"
             verdict = project.reference.judge(data, custom_kernel(copy.deepcopy(data)), *accuracy_of(row))
             if verdict.kv_format:
@@ -183,7 +185,8 @@ def run(args: argparse.Namespace) -> int:
             Column("verdict"),
         )
         for workload in workloads:
-            outcome = _check(project, submission, workload, gpu, args)
+            with tensors_on_gpu(False):  # the inputs and the reference must not come from emulated kernels
+                outcome = _check(project, submission, workload, gpu, args)
             verdicts.append(kind := outcome.verdict.partition(":")[0])
             cells = workload.label, outcome.backend, outcome.kv_format, outcome.error, outcome.probed, outcome.verdict
             table.add_row(*cells, style={"FAIL": "red", "partial": "yellow"}.get(kind, ""))

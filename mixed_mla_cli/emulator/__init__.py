@@ -19,9 +19,19 @@ from mixed_mla_cli.emulator.gpu import Gpu
 from mixed_mla_cli.emulator.hazards import Hazard, HazardKind
 from mixed_mla_cli.emulator.launch import Launch
 from mixed_mla_cli.emulator.scheduler import Schedule
-from mixed_mla_cli.emulator.torch_device import host_as_gpu
+from mixed_mla_cli.emulator.torch_device import host_as_gpu, tensors_on_gpu
 
-__all__ = ["TARGETS", "EmulationError", "Gpu", "Hazard", "HazardKind", "Launch", "UnknownInstruction", "emulating"]
+__all__ = [
+    "TARGETS",
+    "EmulationError",
+    "Gpu",
+    "Hazard",
+    "HazardKind",
+    "Launch",
+    "UnknownInstruction",
+    "emulating",
+    "tensors_on_gpu",
+]
 
 TARGETS = ("gfx950",)
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from mixed_mla_cli.emulator.abi import Grid
 from mixed_mla_cli.emulator.errors import EmulationError
@@ -13,6 +14,7 @@ from mixed_mla_cli.emulator.launch import Launch
 from mixed_mla_cli.emulator.memory import Buffer
 from mixed_mla_cli.emulator.scheduler import Schedule, run_kernel
 from mixed_mla_cli.emulator.torch_device import storage_at
+from mixed_mla_cli.errors import describe_error
 
 _parsed_kernel = functools.lru_cache(32)(Kernel)
 
@@ -40,16 +42,14 @@ class Gpu:
         """The kernel may touch the allocations that `pointers` point into. Their names appear in hazards."""
         storages = {name: storage for name, at in pointers.items() if (storage := storage_at(at)) is not None}
         buffers = [Buffer(storage.data_ptr(), storage.nbytes(), name) for name, storage in storages.items()]
-        launch = run_kernel(
-            kernel,
-            grid,
-            waves,
-            arguments,
-            buffers[::-1],  # an allocation keeps the last name that it is given
-            lds_bytes=lds_bytes,
-            schedule=self.schedule,
-            on_progress=self.on_progress,
-        )
+        buffers.reverse()  # an allocation keeps the last name that it is given
+        options: dict[str, Any] = {"lds_bytes": lds_bytes, "schedule": self.schedule, "on_progress": self.on_progress}
+        try:
+            launch = run_kernel(kernel, grid, waves, arguments, buffers, **options)
+        except EmulationError:
+            raise
+        except Exception as error:  # the kernel's own faults are hazards, so this one is the emulator's
+            raise EmulationError(f"the emulator failed on {kernel.name}: {describe_error(error)}") from error
         self.launches.append(launch)
         return launch
 

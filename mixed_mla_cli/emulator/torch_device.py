@@ -4,6 +4,7 @@ import contextlib
 import gc
 import weakref
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, NoReturn
 from unittest import mock
@@ -36,6 +37,7 @@ PROPERTIES = SimpleNamespace(
 
 _UNINITIALISED = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
 _ON_GPU = {"device": DEVICE, "is_cuda": True, "is_cpu": False}
+_claims_tensors = ContextVar("claims_tensors", default=True)
 _addressed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # those whose address has been asked for
 
 
@@ -63,7 +65,7 @@ class _HostAsGpu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         attribute = getattr(getattr(func, "__self__", None), "__name__", "")  # if func is a property's getter
-        if attribute in _ON_GPU and args[0].is_cpu:
+        if attribute in _ON_GPU and args[0].is_cpu and _claims_tensors.get():
             return _ON_GPU[attribute]
         if func in (torch.Tensor.cuda, torch.Tensor.pin_memory):
             return args[0]
@@ -95,6 +97,16 @@ class _HostAsGpu(TorchFunctionMode):
 def _library_operator(func: Any) -> Any:
     operator = getattr(func, "default", None) if isinstance(func, torch._ops.OpOverloadPacket) else func
     return operator if isinstance(operator, torch._ops.OpOverload) and operator.namespace != "aten" else None
+
+
+@contextlib.contextmanager
+def tensors_on_gpu(are_on_gpu: bool) -> Iterator[None]:
+    """With False, CPU tensors say what they are, so that code which is not under test launches no kernel."""
+    token = _claims_tensors.set(are_on_gpu)
+    try:
+        yield
+    finally:
+        _claims_tensors.reset(token)
 
 
 class _HostGenerator(torch.Generator):

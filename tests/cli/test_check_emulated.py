@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from cli_support import run_cli, write_submission
 
+from mixed_mla_cli.emulator import Gpu
+
 pytestmark = pytest.mark.compiled
 
 STRANGER = Path(__file__).with_name("plain_triton_submission.py")
@@ -65,8 +67,14 @@ def custom_kernel(data, fall_back=custom_kernel):
     assert run.status == 2 and "unknown instruction in read_clock: `s_memtime" in run.err and "pass" not in run.out
 
 
-def test_a_submission_with_no_kernel_is_told_so(capsys, tmp_path):
-    run = check(capsys, write_submission(tmp_path / "mine.py"))
+def test_a_submission_with_no_kernel_is_told_so_and_the_reference_launches_none(capsys, tmp_path, monkeypatch):
+    monkeypatch.delattr(Gpu, "launch")
+    (tmp_path / "mine.py").write_text("""
+def custom_kernel(data):
+    q, kv = data[0].float(), data[1]["bf16"].float().view(2, 600, 576)
+    return ((q @ kv.mT / 24).softmax(-1) @ kv[..., :512]).bfloat16()
+""")
+    run = check(capsys, tmp_path / "mine.py")
     assert run.status == 0 and "nothing was emulated" in run.out
 
 

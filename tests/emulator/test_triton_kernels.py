@@ -169,10 +169,11 @@ def test_addresses_must_be_live_and_aligned_as_compiled():
     ]
 
 
-def test_host_code_cannot_hide_an_unknown_instruction():
+@pytest.mark.parametrize(("line", "error"), [("s_imagined", UnknownInstruction), ("v_add_u32 v0", EmulationError)])
+def test_host_code_cannot_hide_what_was_not_emulated(line, error):
     with (
-        pytest.raises(UnknownInstruction),
-        emulating("gfx950", edit=lambda assembly: assembly.replace("s_endpgm", "s_imagined")),
+        pytest.raises(error),
+        emulating("gfx950", edit=lambda assembly: assembly.replace("s_endpgm", line)),
     ):
         try:
             increment[(1,)](torch.zeros(64), torch.zeros(64), 64)
