@@ -47,6 +47,7 @@ def test_tune_refuses_to_change_the_private_copy(site, tmp_path):
 
 
 def test_in_a_checkout_the_installed_command_uses_the_checkouts_library(site, tmp_path):
+    pytest.importorskip("libcst")
     checkout = copy_project(tmp_path / "checkout")
     shutil.copytree(ROOT / "mixed_mla", checkout / "mixed_mla")
     append(checkout / "mixed_mla/rows.py", 'print("the edited library")\n')

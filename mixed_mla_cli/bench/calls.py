@@ -91,7 +91,7 @@ class LibraryCall(NamedTuple):
                 given[name], given[f"{name}_rope"] = given[name]
         tensors: dict[str, Any] = {name: value for name, value in given.items() if isinstance(value, Tensor)}
         settings = {"kv_layout": layout or ("page_list" if "kv_indices" in given else "ragged"), "return_lse": False}
-        settings |= {"causal": layout != "topk", "q_scale": 1.0}
+        settings |= {"causal": True, "q_scale": 1.0}
         settings |= {name: value for name, value in given.items() if name not in tensors}
         problem, row, _ = prepare_library_call(
             Tensors._make(tensors.get(name) for name in Tensors._fields),

@@ -114,6 +114,7 @@ def _meaning(name: str, statement: Statement, module: Module) -> str:
 
 def _refuse_clashes(modules: Iterable[Module]) -> None:
     meanings: dict[str, tuple[str, Module]] = {}
+    clashes = []
     for module in modules:
         statements = _needed(module)
         named = [(name, _meaning(name, one, module)) for one in statements for name in one.binds]
@@ -123,10 +124,12 @@ def _refuse_clashes(modules: Iterable[Module]) -> None:
         for name, meaning in sorted(named):
             first_meaning, first = meanings.setdefault(name, (meaning, module))
             if meaning != first_meaning and first is not module:
-                raise CommandError(
+                clashes.append(
                     f"{module.place_of(name)}: expected a name with one meaning in the whole bundle, got {name}, "
                     f"which has another in {first.place_of(name)}"
                 )
+    if clashes:
+        raise CommandError("\n".join(dict.fromkeys(clashes)))
 
 
 def _library_code(modules: list[Module]) -> str:

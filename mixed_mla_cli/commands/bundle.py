@@ -62,8 +62,6 @@ def _print_upload(path: Path, gpu: str) -> None:
 
 
 def _checked_bundle(args: argparse.Namespace) -> str:
-    from mixed_mla_cli.bundling.trial import try_alone  # needs libcst
-
     project = load_project(args.dir)
     print(project.origin, flush=True)
     refuse_repeated_keys(project.configs)
@@ -73,6 +71,8 @@ def _checked_bundle(args: argparse.Namespace) -> str:
     if kv_format not in (None, *COMPETITION_FORMATS):
         raise CommandError(f"--kv-format: expected one of the runner's {COMPETITION_FORMATS}, got {kv_format}")
     import_module("triton")  # the trial needs it, and its absence is explained better from here
+    from mixed_mla_cli.bundling.trial import try_alone  # needs libcst
+
     check_and_print_rows(project.configs, KNOWN_DEVICES[args.target], backend, kv_format)
     source = bundle_source(project, args.target, args.backend, args.kv_format)
     if RUNNER_GPUS[args.target].is_on_github:

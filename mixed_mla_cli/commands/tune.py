@@ -101,15 +101,13 @@ def _print_outcome(workload: Workload, rows: list[Row], outcome: Outcome, verbos
 def run(args: argparse.Namespace) -> int:
     deadline = time.monotonic() + args.budget
     project = load_project(args.dir)
-    origin = project.origin
+    origin, submission = project.origin, Submission(project, None)
     if args.write:
-        from mixed_mla_cli.tuning.table_edit import write_rows  # only this needs libcst
-
         if project.table_path.parent == PRIVATE_COPY:
             raise CommandError(
                 "--write: the installed copy of configs.py is not for editing; run in a checkout, or give --dir"
             )
-    submission = Submission(project, None)
+        from mixed_mla_cli.tuning.table_edit import write_rows  # only this needs libcst
     submission.force(args.backend, args.kv_format)
     device = project.utils.get_device()
     device_info = describe_device(device)

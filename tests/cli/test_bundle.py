@@ -99,20 +99,11 @@ def test_bundle_runs_every_mi355x_row(tmp_path, monkeypatch, version):
         aiter_double.uninstall()
 
 
-def test_bundles_kernels_compile_for_gfx950(tmp_path, monkeypatch):
+def test_a_bundles_gfx950_machine_code_is_right(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    write_bundle(tmp_path, "triton")
-    script = """
-import submission as bundle
-
-machine, shape = bundle.DeviceInfo("AMD Instinct MI355X", "gfx950", 256, 160 * 1024), bundle.Shape(32, 8192)
-row = bundle.portable_row("fp8", shape, machine)
-for variant in bundle.plan_variants(row, shape, bundle.Variant("portable", "gfx950", "e4m3fn")):
-    print(bundle.compile_variant(variant).asm["amdgcn"])
-"""
-    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    assert "gfx950" in run.stdout and "v_mfma" in run.stdout
+    check = ["check", write_bundle(tmp_path, "triton"), "--target", "gfx950", "--shapes", "2x200", "--probes", "1"]
+    run = subprocess.run([sys.executable, "-m", "mixed_mla_cli", *check], cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0 and "gfx950" in run.stdout and " triton " in run.stdout, run.stdout + run.stderr
 
 
 @pytest.mark.parametrize(
