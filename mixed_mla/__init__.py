@@ -4,6 +4,7 @@ from mixed_mla.api.cache import allocate_cache, append
 from mixed_mla.api.decode import decode, decode_paged, decode_sparse, use_tables
 from mixed_mla.api.quantize import dequantize, quantize_fp8, quantize_fp8_ds_mla, quantize_mxfp4
 from mixed_mla.api.states import merge_states
+from mixed_mla.api.warmup import warmup
 from mixed_mla.rows import AiterPersistentRow, AiterSplitRow, HopperRow, Row, TorchRow, TritonRow
 
 __version__ = "0.2.0"
@@ -26,4 +27,5 @@ __all__ = [
     "quantize_fp8_ds_mla",
     "quantize_mxfp4",
     "use_tables",
+    "warmup",
 ]

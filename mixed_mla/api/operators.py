@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mixed_mla.api.arguments import Settings, empty_outputs, prepare_library_call
 from mixed_mla.api.checks import widths_with
-from mixed_mla.api.tracing import as_bytes
+from mixed_mla.api.tracing import as_bytes, traceable_hint
 from mixed_mla.problem import Tensors
 from mixed_mla.rows import ROW_TYPES, Row, check_row
 from mixed_mla.runtime.launch_cache import Inputs, run_call
@@ -91,8 +91,8 @@ def call_operator(inputs: Inputs, out: Tensor | None, settings: Settings) -> tup
         q_scale_number=settings.q_scale,
         kv_scale_number=settings.kv_scale,
         causal=settings.causal,
-        max_q_len=settings.max_q_len,
-        v_head_dim=settings.v_head_dim,
+        max_q_len=traceable_hint(settings.max_q_len),
+        v_head_dim=traceable_hint(settings.v_head_dim),
         math=settings.math,
         return_lse=settings.return_lse,
         row=_row_text(settings.row),

@@ -175,22 +175,22 @@ def _as_kernel_view(tensor: Tensor, axes: int) -> Tensor | None:
     return view if has_aligned_rows(view) else None
 
 
-def _recognized(kv: Any, scales: Tensor | None) -> tuple[CacheFormat, Widths]:
+def recognize_cache(kv: Any, scales: Tensor | None, name: str = "kv") -> tuple[CacheFormat, Widths]:
     """With no query to give the widths, 288 bytes may be FP8 or MXFP4, and the scale tells which."""
     is_cache = isinstance(kv, Tensor) and kv.ndim > 1
     found = [(each, widths) for widths in MODEL_WIDTHS if is_cache for each in formats_that_fit(kv, widths)]
     if not found:
-        raise bad_cache("kv", kv, Widths())
+        raise bad_cache(name, kv, Widths())
     has_blocks = scales is not None and scales.itemsize == 1
     return max(found, key=lambda pair: bool(pair[0].scale_block) == has_blocks)
 
 
 def _empty_values(kv: Tensor, scales: Tensor | None, _number: float | None, dtype: torch.dtype) -> Tensor:
-    return kv.new_empty((*kv.shape[:-1], _recognized(kv, scales)[1].columns), dtype=dtype)
+    return kv.new_empty((*kv.shape[:-1], recognize_cache(kv, scales)[1].columns), dtype=dtype)
 
 
 def _dequantize(kv: Tensor, scales: Tensor | None, number: float | None, dtype: torch.dtype) -> Tensor:
-    cache_format, widths = _recognized(kv, scales)
+    cache_format, widths = recognize_cache(kv, scales)
     if not is_plain_tensor(kv):
         raise bad_cache("kv", kv, widths)
     scale, number = checked_cache_scale(cache_format, kv, number if scales is None else scales, widths)

@@ -25,6 +25,11 @@ def traceable_scale(scale: Any, device: torch.device) -> Any:
     return scale
 
 
+def traceable_hint(size: Any) -> Any:
+    """A size that decides no result is left out if it is NumPy's, since the tracer cannot know its value."""
+    return None if isinstance(size, (numpy.ndarray, numpy.generic)) else size
+
+
 def as_bytes(tensor: Any) -> Any:
     """Inductor leaves alone any operator that is passed E8M0, and so cannot lower one that also writes a tensor."""
     return tensor.view(torch.uint8) if isinstance(tensor, Tensor) and tensor.dtype is torch.float8_e8m0fnu else tensor

@@ -83,7 +83,7 @@ def test_scales_from_numpy():
     case = make_case([40, 7], float_scales=True)
     case.sm_scale = 192**-0.5
     for step in (
-        lambda: case.call(sm_scale=1 / numpy.sqrt(192)),
+        lambda: case.call(sm_scale=1 / numpy.sqrt(192), max_q_len=numpy.max([1, 1])),
         lambda scale=numpy.float32(case.kv_scale): case.call(kv_scale=scale),  # noqa: B008
     ):
         assert_correct(case, traced(step)())

@@ -1,5 +1,7 @@
 """Every form in which an engine may hold its tensors, in every layout and format."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from cases import LAYOUTS, assert_correct, make_case
@@ -51,3 +53,33 @@ def test_each_format(layout, kv_format):
 @pytest.mark.parametrize("causal", [True, False])
 def test_ragged_queries(layout, causal):
     check_cold_and_warm(layout, q_lens=[3, 1, 2, 0], causal=causal)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_cache_without_its_unit_axes(layout):
+    case = make_case([21, 8], heads=2, layout=layout, page_size=1)
+    kv, name = case.kv.flatten(0, -2), list(case.arguments)[1]
+    for spelling in (kv, kv[:, None], kv[:, None, None]):
+        assert_correct(case, case.call(**{name: spelling}))
+
+
+def test_queries_with_no_offsets():
+    paged, ragged = make_case([21, 8], heads=2, page_size=4), make_case([21, 8], 3, heads=2)
+    for case in (replace(paged, q=paged.q[:, 0]), replace(ragged, q=ragged.q.unflatten(0, (2, 3)))):
+        case.index = case.index if case.paged else (None, case.index[1])
+        assert_correct(case, *case.run())
+
+
+def test_top_k_lists_as_engines_shape_them():
+    case = make_case([21, 8], 3, heads=2, layout="topk", page_size=4, topk_lens=True)
+    indices, lens = (index.flatten(0, 1) for index in case.index)
+    lens_by_sequence = case.index[1][:, :1].expand(2, 3)
+    for options in ({"indices": indices[:, None], "topk_lens": lens}, {"topk_lens": lens_by_sequence}) * 2:
+        assert_correct(case, case.call(**options))
+
+
+def test_fp8_queries_may_fill_a_float16_output():
+    case = make_case([21, 8], heads=2, q_dtype=torch.float8_e4m3fn)
+    out = case.call(out=torch.empty(2, 2, 512, dtype=torch.float16))
+    assert out.dtype is torch.float16 and case.call().dtype is case.call().dtype is torch.bfloat16
+    assert_correct(case, out.bfloat16())

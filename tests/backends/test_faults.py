@@ -32,7 +32,7 @@ class Target:
 
     @property
     def long(self):
-        """A length that is cut among programs, or into several steps of the torch backend."""
+        """A length that is split among programs, or into several steps of the torch backend."""
         return {"torch": 9001, "interpreter": 101}.get(self.runner, 5003)
 
     @property
@@ -63,7 +63,11 @@ def targets(runner, pairs, *marks):
 
 GPU_TARGETS = targets("default", PAIRS, pytest.mark.gpu) + targets("portable", PAIRS, pytest.mark.gpu)
 INTERPRETED = [("bf16", "paged"), ("fp8", "ragged"), ("mxfp4", "paged")]
-TARGETS = targets("torch", PAIRS) + targets("interpreter", INTERPRETED, pytest.mark.interpreter) + GPU_TARGETS
+TARGETS = (
+    targets("torch", [*PAIRS, ("fp8_ds_mla", "paged")])
+    + targets("interpreter", INTERPRETED, pytest.mark.interpreter)
+    + GPU_TARGETS
+)
 
 
 @pytest.fixture(scope="module", params=TARGETS)
@@ -156,7 +160,7 @@ def test_magnitudes_that_differ_within_one_call(target):
 
 
 def test_one_token_decides_the_output(target):
-    """Each head's query points at one token: the first, the last, and those around every possible cut."""
+    """Each head's query points at one token: the first, the last, and those around every possible split."""
     length = 2051 if target.on_gpu else target.long
     step = {"torch": 8192, "interpreter": 32}.get(target.runner, 16)
     positions = [0, length - 1] + [cut + side for cut in range(step, length, step) for side in (-1, 0)]
@@ -171,7 +175,9 @@ def test_one_token_decides_the_output(target):
     # And the other way round: the output follows a token whose value changes, here in sign and so in its key too.
     chosen = (positions * 4)[:16]
     case.q.view(16, 576).copy_(-keys[chosen])
-    signs = {"bf16": -0x8000, "fp8": -0x7F80, "mxfp4": -0x7778}[target.kv_format]  # 0x8000, 0x8080 and 0x8888
+    signs = {"bf16": -0x8000, "fp8": -0x7F80, "mxfp4": -0x7778}.get(target.kv_format)  # 0x8000, 0x8080 and 0x8888
+    if target.kv_format == "fp8_ds_mla":
+        signs = torch.tensor([-0x7F80] * 256 + [0] * 8 + [-0x8000] * 64, dtype=torch.int16, device=case.q.device)
     words = case.kv.view(torch.uint8).view(torch.int16).flatten(0, -2)
     words[[case.slots(0)[position] for position in set(chosen)]] ^= signs
     out, _ = target.run(case)
