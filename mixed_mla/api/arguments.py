@@ -197,10 +197,8 @@ def _paged_indexing(given: Tensors, pages: Tensor) -> _Indexing:
         batch = _checked_sequences(len(given.q), given.q)
     else:
         batch = _checked_sequences(len(checked_index(given.kv_lens, "kv_lens", ("batch",), device)), given.q)
-    table = checked_index(given.kv_indices, "block_table", (batch, "pages"), device)
+    table = checked_index(given.kv_indices, "block_table", (batch, "pages"), device, MAX_ROWS // pages.shape[1])
     longest = table.shape[1] * pages.shape[1]
-    if longest > MAX_ROWS:
-        raise ValueError(f"block_table must span at most {MAX_ROWS} tokens a sequence, got {longest}")
     return _Indexing(batch, longest, None, checked_index(given.kv_lens, "kv_lens", (batch,), device), table)
 
 

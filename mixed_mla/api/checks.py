@@ -91,7 +91,9 @@ def checked_queries(q: Any, q_rope: Any) -> tuple[Tensor, Tensor | None, Widths]
     return aligned_rows(q), aligned_rows(q_rope) if q_rope is not None and widths.rope else None, widths
 
 
-def checked_index(index: Any, name: str, size: tuple[int | str, ...], device: torch.device) -> Tensor:
+def checked_index(
+    index: Any, name: str, size: tuple[int | str, ...], device: torch.device, most: int = MAX_ROWS
+) -> Tensor:
     """A string in `size` names an axis of any length."""
     if not (
         is_plain_tensor(index, (torch.int32, torch.int64), device)
@@ -99,16 +101,16 @@ def checked_index(index: Any, name: str, size: tuple[int | str, ...], device: to
         and all(isinstance(wanted, str) or wanted == got for wanted, got in zip(size, index.shape, strict=True))
     ):
         raise bad_argument(name, f"an int32 or int64 tensor {size} on {device}".replace("'", ""), index)
-    if index.shape[-1] > MAX_ROWS:
-        raise bad_argument(name, f"of at most {MAX_ROWS} entries a row", index)
+    if index.shape[-1] > most:
+        raise bad_argument(name, f"of at most {most} entries a row", index)
     return index if index.stride(-1) == 1 else dense_copy(index, index.dtype)
 
 
 def checked_batch(indptr: Any, name: str, device: torch.device) -> int:
     """The number of sequences that a vector of offsets describes."""
-    entries = len(checked_index(indptr, name, ("batch + 1",), device))
-    if not 1 <= entries <= MAX_SEQUENCES + 1:
-        raise bad_argument(name, f"(batch + 1,), for at most {MAX_SEQUENCES} sequences", indptr)
+    entries = len(checked_index(indptr, name, ("batch + 1",), device, MAX_SEQUENCES + 1))
+    if entries == 0:
+        raise bad_argument(name, "(batch + 1,)", indptr)
     return entries - 1
 
 

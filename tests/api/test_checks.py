@@ -75,7 +75,7 @@ OFFSETS = [
     ("qo_indptr", lambda x: x.short(), "torch.int16"),
     ("qo_indptr", lambda x: x[:0], r"batch \+ 1"),
     ("qo_indptr", lambda x: x.to("meta"), "meta"),
-    ("qo_indptr", lambda x: repeated(x, 2**20 + 2), "at most 1048576"),
+    ("qo_indptr", lambda x: repeated(x, 2**20 + 2), "at most 1048577"),
     ("kv_indptr", lambda x: x[:2], r"\(3,\).*\(2,\)"),
     ("max_q_len", lambda _: -1, "-1"),
     ("max_q_len", lambda _: torch.tensor(1), "tensor"),
@@ -93,6 +93,7 @@ BY_LAYOUT = {
         ("q", lambda q: repeated(q, 2**20 + 1), "sequences"),
         ("q", lambda q: q[:, 0].repeat(2, 1, 1), "unless qo_indptr"),
         ("cache", lambda kv: kv.transpose(1, 2), "one KV head after the tokens"),
+        ("block_table", lambda x: x[:, :1].expand(2, 2**29), "at most"),
         ("block_table", lambda x: x.float(), "torch.float32"),
         ("block_table", lambda x: x[:1], r"\(2, pages\)"),
         ("kv_lens", lambda x: x.tolist(), "list"),
@@ -117,6 +118,13 @@ def test_a_bad_argument_is_named(layout, name, spoil, detail):
     with pytest.raises((TypeError, ValueError), match=rf"^{name}\b.*{detail}"):
         case.function(**{**good, name: spoil(good.get(name))})
     assert_correct(case, case.function(**good))
+
+
+def test_tokens_2_gib_apart_are_refused():
+    case = make_case([1], margin=0)
+    far = torch.empty_strided((2, 576), (2**31, 1), dtype=torch.uint8)  # never touched, so never resident
+    with pytest.raises(ValueError, match="^kv must be .* under 2 GiB apart"):
+        case.call(kv=far)
 
 
 def test_a_scale_must_suit_its_format():

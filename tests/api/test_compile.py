@@ -59,13 +59,16 @@ def test_changing_sizes_make_one_more_graph():
     assert counter.frame_count == 2
 
 
-def test_each_row_is_honoured():
+def test_each_row_and_option_is_honoured():
     case = make_case([40, 7])
     decode = traced(mixed_mla.decode)
     assert_correct(case, decode(**case.arguments, row=TorchRow()))
     for programs in (0, -1, -2):
         with pytest.raises(ValueError, match=f"programs must be .* got {programs}"):
             decode(**case.arguments, row=TritonRow(programs=programs))
+    for name, bad in (("math", "fp4"), ("max_q_len", -1), ("v_head_dim", 576)):
+        with pytest.raises(ValueError, match=f"^{name} must be"):
+            traced(lambda **options: case.call(**options))(**{name: bad})
     with pytest.raises(TypeError, match="^sm_scale must be given"):
         decode(**{**case.arguments, "sm_scale": None})
 

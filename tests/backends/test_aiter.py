@@ -273,6 +273,15 @@ def test_the_library_takes_an_aiter_row_but_not_for_lse(double, device):
     assert same_bits(case.call(row=ROWS[0]), check_row_on(case, ROWS[0]))
     with pytest.raises(ValueError, match="no LSE"):
         case.run(ROWS[0])
+    with pytest.raises(ValueError, match="no sinks"):
+        case.call(row=ROWS[0], sinks=torch.zeros(16, device=device))
+
+
+def test_aiter_takes_a_number_as_the_scale_and_a_cache_as_bytes(double, device):
+    case = uniform_case([256], device, float_scales=True, kv_dtype=torch.uint8)
+    for _ in ("cold", "warm"):
+        assert_correct(case, case.call(row=ROWS[0], kv=case.kv[:, 0]))
+    assert double.launches.count("stage1") == 2
 
 
 @pytest.fixture

@@ -210,6 +210,13 @@ def test_a_warm_append_skips_its_checks_but_not_that_of_sliced_scales(device, mo
             append(x, None, kv[1:], slots, kv_scale=scales)
 
 
+def test_a_scale_that_is_a_number_may_change_between_appends(runner, device):
+    (kv, _), x = allocate_cache(1, 1, "fp8", device), random_tokens(1, device)
+    for scale in (0.01, 0.02):
+        append(x, None, kv, torch.tensor([0], device=device), kv_scale=scale)
+        assert same_bits(kv[0, 0], mixed_mla.quantize_fp8(x, scale=scale)[0])
+
+
 def test_bad_arguments_are_named():
     kv, scale = allocate_cache(numpy.int64(2), 4, "fp8")
     x, slots = random_tokens(3, "cpu"), torch.arange(3)

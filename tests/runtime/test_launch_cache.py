@@ -60,7 +60,7 @@ def test_a_repeated_custom_kernel_allocates_its_output_and_no_more(monkeypatch):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_setting_is_part_of_the_key(layout, launches):
-    q_lens = 1 if layout == "topk" else [3, 1]
+    q_lens = 1 if layout == "topk" else [2, 1]
     case = make_case([40, 9], q_lens, 2, layout=layout, page_size=4, q_dtype=FN, float_scales=True)
     assert_correct(case, case.call())
     changes = [{"sm_scale": 0.01}, {"q_scale": 0.01}, {"kv_scale": 0.02}] + [{"causal": False}] * (layout != "topk")
@@ -138,6 +138,34 @@ def test_out_that_overlaps_an_input_by_one_element_is_refused(name, is_warm):
     for start in (16, out_bytes + size - 16):
         with pytest.raises(ValueError, match="^out must not overlap an input"):
             call_with_out_at(start)
+
+
+def test_out_may_not_reach_the_last_page_of_a_padded_cache():
+    case = make_case([9], heads=1, kv_format="bf16", page_size=4, page_padding=2**16)
+    with pytest.raises(ValueError, match="^out must not overlap an input, .* kv$"):
+        case.call(out=case.kv[-1:, -1:, :, :512])
+
+
+def test_an_axis_of_one_element_may_have_any_stride(launches):
+    case = make_case([9], heads=2, page_size=1)
+    odd = case.kv.as_strided(case.kv.shape, (576, 2**40 + 1, 3, 1))
+    assert_correct(case, case.call(kv_pages=odd))
+    assert launches[0][0].tensors.kv.stride() == (576, 576, 1)
+
+
+def test_a_column_of_top_k_lengths_is_made_contiguous(launches):
+    case = make_case([9, 4], heads=2, layout="topk", topk_lens=True)
+    for _ in ("cold", "warm"):
+        assert_correct(case, case.call(topk_lens=case.index[1][:, None].repeat(1, 3)[:, :1]))
+        assert launches[-1][2].kv_lens.is_contiguous()
+
+
+def test_custom_kernel_notices_sliced_scales_on_a_warm_call(monkeypatch):
+    monkeypatch.setattr(submission, "KV_FORMAT", "mxfp4")
+    case = make_case([20], heads=1, kv_format="mxfp4")
+    submission.custom_kernel(replace(case, kv=case.kv[:-2]).competition_data())
+    with pytest.raises(ValueError, match="^kv_scale must be sliced"):
+        submission.custom_kernel(replace(case, kv=case.kv[2:]).competition_data())
 
 
 def test_writing_out_bumps_its_version():

@@ -45,7 +45,7 @@ def divide(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
         x, divisor = tl.clamp(x * unit, -4096.0, 4096.0), divisor * unit
         reciprocal = tl.div_rn(1.0, divisor)
         quotient = x * reciprocal
-        # These signs keep that of a zero, which Triton's unary minus would lose.
+        # Negating the remainder keeps the sign of a zero. A product with -1 is free, unlike Triton's unary minus.
         return tl.fma(tl.fma(quotient, divisor, x * -1.0), reciprocal * -1.0, quotient)
 
 
