@@ -277,7 +277,10 @@ def test_the_library_takes_an_aiter_row_but_not_for_lse(double, device):
         case.call(row=ROWS[0], sinks=torch.zeros(16, device=device))
 
 
-def test_aiter_takes_a_number_as_the_scale_and_a_cache_as_bytes(double, device):
+def test_aiter_takes_a_number_as_the_scale_and_a_cache_as_bytes(double, device, monkeypatch):
+    """Without the guard, so that the answer is aiter's own."""
+    monkeypatch.setattr("mixed_mla.backends.triton_backend.triton_unsupported_reason", lambda *_: None)
+    monkeypatch.setattr("mixed_mla.backends.triton_backend.bind_triton", lambda *_, **__: lambda tensors: None)
     case = uniform_case([256], device, float_scales=True, kv_dtype=torch.uint8)
     for _ in ("cold", "warm"):
         assert_correct(case, case.call(row=ROWS[0], kv=case.kv[:, 0]))

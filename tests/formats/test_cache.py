@@ -1,6 +1,7 @@
 """The cache's kernels give the bytes of the torch code: in the interpreter, on a GPU, and as gfx950 machine code."""
 
 import contextlib
+import functools
 import math
 import re
 from dataclasses import replace
@@ -133,7 +134,8 @@ def test_append_compiles_once_for_sm90_and_moves_16_bytes_at_a_time(kv_format):
     with compiling_for(90) as compiled:
         for tokens, pages, first in ((1, 1, 0), (16, 16, 1), (37, 5, 3)):
             kv, scale = allocate_cache(pages, 64, kv_format)
-            append(random_tokens(tokens, "cpu"), None, kv, torch.arange(first + tokens)[first:], kv_scale=scale)
+            x = random_tokens(tokens, "cpu")
+            append(*(x.split(512, 1) if first else (x, None)), kv, torch.arange(first + tokens)[first:], kv_scale=scale)
     assert len(compiled) == 3 and len({kernel.hash for kernel in compiled}) == 1
     ptx = compiled[0].asm["ptx"]
     assert len(re.findall(r"ld\.global\.v4\.b32", ptx)) == 4 and "st.global.v4.b32" in ptx
@@ -238,21 +240,22 @@ def test_bad_arguments_are_named():
             allocate_cache(**{**good, name: bad})
 
 
-@pytest.mark.gpu
-def test_append_is_one_launch_that_a_graph_replays_with_new_slots():
-    kv, scales = allocate_cache(8, 16, "mxfp4", "cuda")
-    x, slots = random_tokens(9, "cuda"), torch.full((9,), -1, device="cuda")
-
-    def step():
-        append(x[:, :512], x[:, None, 512:], kv, slots, kv_scale=scales)
-
-    step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph), recorded_operators() as operators:
+def test_a_warm_append_runs_no_torch_operator_and_a_graph_replays_it_with_new_slots(device):
+    kv, scales = allocate_cache(8, 16, "mxfp4", device)
+    x, slots = random_tokens(9, device), torch.full((9,), -1, device=device)
+    step = functools.partial(append, x[:, :512], x[:, None, 512:], kv, slots, kv_scale=scales)
+    with using("kernels"):
         step()
-    assert operators <= {"view", "detach"}
-    slots.copy_(torch.arange(100, 109))
-    graph.replay()
+        with recorded_operators() as operators:
+            step()
+        assert operators <= {"view", "detach"} or device == "cpu"  # the interpreter copies its arguments
+        if device == "cuda":
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                step()
+            step = graph.replay
+        slots.copy_(torch.arange(100, 109))
+        step()
     assert same_bits(dequantize(kv, scales).view(-1, 576)[100:109], dequantize(*mixed_mla.quantize_mxfp4(x)))
 
 
