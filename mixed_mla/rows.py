@@ -112,17 +112,24 @@ class TritonRow(_RowBase):
 
 @dataclass(frozen=True, kw_only=True)
 class HopperRow(_RowBase):
-    """The Triton kernel with its inner loop for the H100 and H200."""
+    """The main loop for the H100 and H200."""
 
     backend: ClassVar[str] = "triton"
     allowed: ClassVar[dict[str, Sequence[object]]] = {
         "kv_format": KV_FORMATS,
         "programs": range(1, 4097),
         "stages": range(2, 6),
+        "block_m": (16, 32, 64),
+        "math": ("16-bit", "fp8"),
     }
 
     programs: int  # the batch is cut into this many equal shares, or as many as run at once
-    stages: int = 2  # tiles of 64 tokens in flight
+    stages: int = 2  # tiles of 64 tokens in flight, or as many as fit
+    block_m: int | None = None  # query rows (tokens x heads) a program; None takes as many as a sequence has
+    math: str = "16-bit"  # or "fp8", which rounds Q to FP8 and needs the FP8 cache
+
+    def _fp8_field(self) -> str | None:
+        return "math" if self.math == "fp8" else None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -144,7 +144,7 @@ def _rows_at_any_size(problem: Problem) -> Iterator[Row]:
 
 def _precompile(pairs: list[tuple[Problem, Row]]) -> None:
     try:
-        from mixed_mla.runtime.precompile import precompile  # type: ignore[import-not-found, import-untyped, unused-ignore]
+        from mixed_mla.runtime.precompile import precompile
     except ImportError:  # no Triton
         return
     precompile(pairs)

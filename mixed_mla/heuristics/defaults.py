@@ -1,12 +1,16 @@
 """Rows for shapes that no table lists, and the rows that `tune` tries. Pure functions of the problem."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 
 from mixed_mla.heuristics.aiter import candidate_aiter_rows, default_aiter_row
 from mixed_mla.heuristics.portable import candidate_portable_rows, portable_row
 from mixed_mla.heuristics.sm90 import hopper_rows
 from mixed_mla.problem import Problem
 from mixed_mla.rows import Row, TorchRow, TritonRow
+
+# The rows of each chip that has a main loop of its own, the default first.
+_CHIP_ROWS: dict[str, Callable[[Problem], Sequence[Row]]] = {"sm90": hopper_rows}
 
 
 def default_row(backend: str, problem: Problem) -> Row:
@@ -15,7 +19,8 @@ def default_row(backend: str, problem: Problem) -> Row:
         return default_aiter_row(*facts)
     if backend == "torch":
         return TorchRow(kv_format=problem.kv_format)
-    return hopper_rows(*facts)[0] if problem.device.arch == "sm90" else portable_row(*facts)
+    chip_rows = _CHIP_ROWS.get(problem.device.arch)
+    return chip_rows(problem)[0] if chip_rows else portable_row(*facts)
 
 
 def portable_row_for(problem: Problem) -> TritonRow:
@@ -34,8 +39,8 @@ def candidate_rows(backend: str, problem: Problem) -> list[Row]:
     rows = [default_row(backend, problem)]
     if backend == "aiter":
         rows += candidate_aiter_rows(*facts)
-    elif backend == "triton" and problem.device.arch == "sm90":
-        rows += [*hopper_rows(*facts), portable_row(*facts)]
+    elif backend == "triton" and problem.device.arch in _CHIP_ROWS:
+        rows += [*_CHIP_ROWS[problem.device.arch](problem), portable_row(*facts)]
     elif backend == "triton":
         rows += candidate_portable_rows(*facts)
     return list(dict.fromkeys(rows))

@@ -1,13 +1,16 @@
-"""How a sequence's query rows are divided among programs."""
+"""How many query rows a call has. This needs no Triton, so that the heuristics can use it."""
 
-from mixed_mla.problem import Shape
-
-
-def block_rows_of(shape: Shape) -> int:
-    """Query rows (tokens x heads) that one Triton program attends for."""
-    return 16 if shape.heads * shape.q_len <= 16 else 32
+from mixed_mla.problem import Problem
 
 
-def m_blocks_of(shape: Shape) -> int:
-    """Programs that read a tile side by side. With more rows than eight hold, the sequence is read again."""
-    return min(max(-(-shape.heads * shape.q_len // block_rows_of(shape)), 1), 8)
+def total_queries(problem: Problem) -> int:
+    return problem.tensors.q.shape[:-2].numel()
+
+
+def query_rows(problem: Problem) -> int:
+    """Tokens x heads of a typical sequence.
+
+    That is the mean, and not `max_q_len`: one sequence with many queries takes further passes, which costs far less
+    than giving every other sequence as many rows.
+    """
+    return max(round(total_queries(problem) / max(problem.shape.batch, 1)), 1) * problem.shape.heads

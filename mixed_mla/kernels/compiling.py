@@ -4,71 +4,46 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from mixed_mla.kernels.common.params import KernelParams, Variant
-from mixed_mla.kernels.portable.loop import merge_kernel, portable_kernel
+from mixed_mla.kernels.common.params import KernelParams
+from mixed_mla.kernels.common.variant import Variant
 
 
-def kernel_of(variant: Variant) -> triton.JITFunction:
-    if variant.kernel == "hopper":
-        from mixed_mla.kernels.sm90.loop import hopper_kernel  # Gluon's interface changes between Triton releases
+def _parameter_types(variant: Variant) -> dict[str, tuple[str, int]]:
+    """Each field's type, and a number that divides it (for a pointer, in bytes). The fields not listed are int32."""
+    q_type, q_multiple = ("*u8", 16) if variant.q_type == "e4m3fn" else (f"*{variant.q_type}", 8)
+    q_strides = [
+        f"{part}_{axis}" for part in ("q", "q_rope") for axis in ("sequence_skip", "token_stride", "head_stride")
+    ]
+    indices = ("qo_indptr", "kv_indptr", "kv_lens", "kv_indices")
+    return {
+        **dict.fromkeys(["q", "q_rope"], (q_type, 16)),
+        **dict.fromkeys(["kv", "kv_rope", "workspace"], ("*u8", 16)),
+        **dict.fromkeys(["q_scale", "sinks", "lse"], ("*fp32", 4)),
+        **{name: ("*" + (getattr(variant, f"{name}_type") or "i32"), 4) for name in indices},
+        **dict.fromkeys(q_strides, ("i64", q_multiple)),
+        **dict.fromkeys(["page_stride", "rope_page_stride"], ("i64", 16)),
+        **dict.fromkeys(["token_stride", "rope_token_stride"], ("i32", 16)),
+        **dict.fromkeys(["score_scale", "value_scale"], ("fp32", 1)),
+        "kv_scale": ("*fp32", 4) if variant.kv_format == "fp8" else ("*u8", variant.scale_alignment),
+        "out": (f"*{variant.out_type}", 16),
+        "q_rope_offset": ("i32", q_multiple),
+        "scale_stride": ("i64", variant.scale_alignment),
+        **dict.fromkeys(["indices_stride", "by_heads", "by_pass_rows", "by_programs", "by_uniform_pitch"], ("i64", 1)),
+    }
 
-        return hopper_kernel
-    return merge_kernel if variant.kernel == "merge" else portable_kernel
 
-
-def _argument_types(variant: Variant) -> KernelParams:
-    """Each field's type, and a number that divides it (for a pointer, in bytes)."""
-    scale_alignment = 8 if variant.scales_aligned else 1
-    indices, number = ("*i32", 4), ("i32", 1)
-    return KernelParams(
-        q=(f"*{variant.q_type}", 16),
-        kv=("*u8", 16),
-        kv_scale=("*u8", scale_alignment) if variant.cache == "mxfp4" else ("*fp32", 4),
-        qo_indptr=indices,
-        kv_index=indices,
-        block_table=indices,
-        out=(f"*{variant.q_type}", 16),
-        lse=("*fp32", 4),
-        parts=("*fp32", 16),
-        stats=("*fp32", 16),
-        counters=("*i32", 16),
-        q_batch_stride=("i64", 8),
-        q_token_stride=("i64", 8),
-        q_head_stride=("i64", 8),
-        page_stride=("i64", 16),
-        token_stride=("i32", 16),
-        scale_stride=("i64", scale_alignment),
-        table_stride=("i64", 1),
-        batch=number,
-        heads=number,
-        total_q=number,
-        q_len=number,
-        kv_len=number,
-        capacity=number,
-        uniform_units=number,
-        uniform_pitch=number,
-        uniform_share=number,
-        wants_lse=number,
-        sm_scale=("fp32", 1),
-    )
+def target_of(arch: str) -> GPUTarget:
+    if arch.startswith("gfx"):
+        return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+    return GPUTarget("cuda", int(arch.removeprefix("sm")), 32)
 
 
 def compile_variant(variant: Variant) -> CompiledKernel:
-    options = {"num_warps": variant.warps, "num_stages": variant.stages}
-    if variant.kernel == "portable" and variant.page_size:
-        options["num_stages"] = 2 * variant.stages - 1  # Triton gives half of the steps ahead to the page ids
-    if variant.arch.startswith("gfx"):
-        target = GPUTarget("hip", variant.arch, 64 if variant.arch.startswith("gfx9") else 32)
-        options["matrix_instr_nonkdim"] = 16
-        # Only FP8 products on a small tile fit in half the registers, so that one program loads while another computes.
-        is_small = variant.math == "fp8" and variant.rows * variant.tile <= 1024 and not variant.page_size
-        options["waves_per_eu"] = 2 if is_small and variant.arch == "gfx950" else 0
-    else:
-        target = GPUTarget("cuda", int(variant.arch.removeprefix("sm")), 32)
-    kernel, types = kernel_of(variant), _argument_types(variant)
+    kernel, listed = variant.kernel(), _parameter_types(variant)
+    types = [listed.get(name, ("i32", 1)) for name in KernelParams._fields]
     source_type = ASTSource
     if kernel.is_gluon():
-        from triton.experimental.gluon._runtime import GluonASTSource
+        from triton.experimental.gluon._runtime import GluonASTSource  # Gluon has no public way to give a signature
 
         source_type = GluonASTSource
     source = source_type(
@@ -77,4 +52,4 @@ def compile_variant(variant: Variant) -> CompiledKernel:
         constexprs={"V": variant},
         attrs={(0, i): [["tt.divisibility", divisor]] for i, (_, divisor) in enumerate(types) if divisor > 1},
     )
-    return triton.compile(source, target=target, options=options)
+    return triton.compile(source, target=target_of(variant.arch), options=variant.compile_options())

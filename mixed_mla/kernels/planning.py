@@ -1,71 +1,130 @@
-"""From a row to the kernels that run it and their grid."""
+"""From a row to the kernels that run it, their grid and their scalar parameters."""
 
-import dataclasses
+from typing import Any, NamedTuple
 
-from mixed_mla.device import DeviceInfo
-from mixed_mla.kernels.blocking import block_rows_of, m_blocks_of
-from mixed_mla.kernels.common.params import Variant
-from mixed_mla.problem import KEY_WIDTH, Shape
-from mixed_mla.rows import HopperRow, TritonRow
-from mixed_mla.runtime.workspace import workspace_rows
+import torch
 
-_HOPPER_SHARED_BYTES = 228 * 1024  # an SM's, of which each program also takes 1 KiB for the driver
+from mixed_mla.kernels.blocking import query_rows, total_queries
+from mixed_mla.kernels.common.combine_launch import CombineVariant
+from mixed_mla.kernels.common.division import divisor
+from mixed_mla.kernels.common.scheduler import MAX_SLACK, MAX_UNITS
+from mixed_mla.kernels.common.softmax import LOG2_E
+from mixed_mla.kernels.common.variant import Variant
+from mixed_mla.kernels.registry import MAIN_LOOPS
+from mixed_mla.problem import Problem
+from mixed_mla.rows import Row
 
-
-def hopper_shared_bytes(variant: Variant) -> int:
-    """An upper bound: the ring, Q, the weights, MXFP4's factors, room for reductions and the driver's KiB."""
-    ring = variant.stages * variant.tile * variant.token_bytes
-    return ring + variant.rows * (KEY_WIDTH + variant.tile) * 2 + (4096 if variant.cache == "mxfp4" else 0) + 2048
-
-
-def plan_variants(row: TritonRow | HopperRow, shape: Shape, inputs: Variant) -> tuple[Variant, ...]:
-    """One for each launch. `inputs` gives the architecture and the facts about the tensors."""
-    inputs = dataclasses.replace(inputs, rows=block_rows_of(shape), m_blocks=m_blocks_of(shape))
-    if isinstance(row, HopperRow):
-        variant = dataclasses.replace(inputs, kernel="hopper", stages=row.stages, merge="wait")
-        while hopper_shared_bytes(variant) > _HOPPER_SHARED_BYTES:
-            variant = dataclasses.replace(variant, stages=variant.stages - 1)
-        return (variant,)
-    variant = dataclasses.replace(
-        inputs, tile=row.tile, warps=row.warps, stages=row.stages, merge=row.merge, math=row.math
-    )
-    if variant.page_size and variant.arch.startswith("gfx"):  # page ids take the registers of the largest tile
-        variant = dataclasses.replace(variant, tile=min(variant.tile, 64))
-    # Elsewhere the portable loop would spill on 32 rows, so it takes more lanes, which share tiles through the caches.
-    has_room = variant.arch == "gfx950" and variant.has_fp8 and row.tile <= 64 and not variant.page_size
-    if not has_room and variant.arch != "cpu":
-        variant = dataclasses.replace(variant, rows=16, m_blocks=min(max(-(-shape.heads * shape.q_len // 16), 1), 8))
-    if row.merge != "launch":
-        return (variant,)
-    return variant, Variant("merge", inputs.arch, inputs.cache, inputs.q_type, variant.rows, variant.m_blocks)
+_MAX_M_BLOCKS = 8  # more query rows than these hold take further passes over the sequence
+_TYPE_NAMES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float8_e4m3fn: "e4m3fn",
+    torch.float8_e4m3fnuz: "e4m3fnuz",
+    torch.uint8: "u8",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
 
 
-def plan_grid(programs: int, variant: Variant, device_info: DeviceInfo) -> tuple[int, int, int]:
-    """(lanes, shares, 1), within what the scratch holds and, if programs wait, what runs at once."""
-    most = workspace_rows(device_info) // variant.rows
-    if variant.kernel == "hopper":
-        # Registers hold two programs an SM.
-        most = min(most, device_info.processors * min(_HOPPER_SHARED_BYTES // hopper_shared_bytes(variant), 2))
-    elif variant.merge == "wait":
-        most = min(most, device_info.processors)
-    return variant.m_blocks, max(min(programs, most) // variant.m_blocks, 1), 1
+class Plan(NamedTuple):
+    variants: tuple[Variant, ...]  # one for each launch
+    grid: tuple[int, int, int]  # (m blocks, programs of each, 1)
 
 
-def plan_uniform_split(shape: Shape, variant: Variant, shares: int) -> tuple[int, int, int]:
-    """For a batch with exactly this shape, in units: a sequence, the step from one to the next, and a share.
+def main_loop_of(row: Row) -> type[Variant] | None:
+    return next((loop for loop in MAIN_LOOPS if isinstance(row, loop.row_type)), None)
 
-    If there are programs to spare, each sequence starts with a fresh one, so that none has two jobs.
-    A share of 0 leaves the cut to the device.
-    """
-    units = -(-shape.q_len * shape.heads // (variant.rows * variant.m_blocks)) * max(
-        -(-shape.kv_len // variant.tile), 1
-    )
-    if not 0 < units * shape.batch < 2**30:
-        return 1, 1, 0
-    tiles_per_program = -(-units * shape.batch // shares)
-    programs_each = -(-units // tiles_per_program)
-    return (
-        units,
-        programs_each * tiles_per_program if programs_each * shape.batch <= shares else units,
-        tiles_per_program,
-    )
+
+def _describe_inputs(problem: Problem) -> dict[str, Any]:
+    """The fields of a Variant that the caller's tensors decide."""
+    tensors = problem.tensors
+    typed = {name: getattr(tensors, name) for name in "q kv out qo_indptr kv_indptr kv_lens kv_indices".split()}
+    scale = tensors.kv_scale
+    is_aligned = scale is None or scale.ndim < 2 or (scale.data_ptr() | scale.stride(0)) % 8 == 0
+    return {
+        "arch": problem.device.arch,
+        "kv_format": problem.kv_format,
+        "kv_layout": problem.kv_layout,
+        **problem.widths._asdict(),
+        "page_size": tensors.kv.shape[1],
+        **{f"{name}_type": "" if tensor is None else _TYPE_NAMES[tensor.dtype] for name, tensor in typed.items()},
+        "separate_rope": tensors.kv_rope is not None,
+        "scale_alignment": 8 if is_aligned else 1,
+    }
+
+
+def plan_launches(problem: Problem, row: Any, loop: type[Variant] | None = None) -> Plan:
+    """For a row that its main loop, or `loop`, supports."""
+    loop = loop or main_loop_of(row)
+    assert loop is not None
+    variant = loop.configure(problem, row, _describe_inputs(problem))
+    blocks = -(-query_rows(problem) // variant.block_m)
+    m_blocks = -(-blocks // -(-blocks // _MAX_M_BLOCKS))  # so that the passes are equally full
+    programs = min(row.programs, variant.max_programs(problem.device), variant.max_partials)
+    variants = (variant, CombineVariant.after(variant)) if variant.merge == "launch" else (variant,)
+    return Plan(variants, (m_blocks, max(programs // m_blocks, 1), 1))
+
+
+def _uniform_split(units: int, batch: int, programs: int, variant: Variant) -> tuple[int, int]:
+    """The quota and pitch that the scheduler's `_choose_quota` finds for sequences of that many units each."""
+    least = max(-(-units * batch // programs), 1)
+    for quota in range(least, least + min(variant.split_slack + least // 16, MAX_SLACK.value) + 1):
+        if -(-units // quota) * batch <= programs:
+            return quota, -(-units // quota) * quota
+    return least, units
+
+
+def _query_strides(name: str, q: torch.Tensor) -> dict[str, int]:
+    skip = q.stride(0) - q.shape[1] * q.stride(1) if q.ndim == 4 else 0
+    return {f"{name}_sequence_skip": skip, f"{name}_token_stride": q.stride(-3), f"{name}_head_stride": q.stride(-2)}
+
+
+def scalar_params(problem: Problem, plan: Plan) -> dict[str, int | float]:
+    """The fields of KernelParams that are not pointers."""
+    tensors, (batch, kv_len, heads, _), variant = problem.tensors, problem.shape, plan.variants[0]
+    kv, scale, indices, total_q = tensors.kv, tensors.kv_scale, tensors.kv_indices, total_queries(problem)
+    kv_rope = kv if tensors.kv_rope is None else tensors.kv_rope
+    pages, page_size = kv.shape[:2]
+    indices_length = 0 if indices is None else indices.shape[-1]
+    q_len, pass_rows = total_q // batch if batch else 0, variant.block_m * plan.grid[0]
+
+    # Offsets that step back can give every sequence all the queries and all the keys.
+    most_passes = -(-(q_len if tensors.qo_indptr is None else total_q) * heads // pass_rows)
+    most_tiles = (pages if indices is None else indices_length * page_size) // variant.block_n + 1
+    may_overflow = (batch + 2) * most_passes * most_tiles >= MAX_UNITS.value * 0.99
+    # Only the ragged layout's lengths can be guessed from its shapes.
+    is_guessed = indices is None and not may_overflow and 0 < q_len * heads <= pass_rows and q_len * batch == total_q
+    uniform_kv_len = min(kv_len, pages // batch) if is_guessed else 0
+    quota, pitch = _uniform_split(max(-(-uniform_kv_len // variant.block_n), 1), batch, plan.grid[1], variant)
+    return {
+        **_query_strides("q", tensors.q),
+        **_query_strides("q_rope", tensors.q if tensors.q_rope is None else tensors.q_rope),
+        "q_rope_offset": problem.widths.latent if tensors.q_rope is None else 0,
+        "page_stride": kv.stride(0) * kv.itemsize,
+        "token_stride": kv.stride(1) * kv.itemsize if page_size > 1 else 0,
+        "rope_page_stride": kv_rope.stride(0) * kv.itemsize,
+        "rope_token_stride": kv_rope.stride(1) * kv.itemsize if page_size > 1 else 0,
+        "scale_stride": 0 if scale is None or scale.ndim < 2 else scale.stride(0),
+        "indices_stride": 0 if indices is None or indices.ndim < 2 else indices.stride(0),
+        "indices_length": indices_length,
+        "pages": pages,
+        "batch": batch,
+        "heads": heads,
+        "total_q": total_q,
+        "q_len": q_len,
+        "by_heads": divisor(heads),
+        "by_pass_rows": divisor(pass_rows),
+        "by_programs": divisor(plan.grid[1]),
+        "uniform_kv_len": uniform_kv_len,
+        "uniform_quota": quota,
+        "uniform_pitch": pitch,
+        "by_uniform_pitch": divisor(pitch),
+        "causal": int(problem.causal),
+        "has_q_scale": int(tensors.q_scale is not None),
+        "has_kv_scale": int(scale is not None),
+        "has_sinks": int(tensors.sinks is not None),
+        "has_lse": int(tensors.lse is not None),
+        "may_overflow": int(may_overflow),
+        "score_scale": problem.sm_scale * LOG2_E.value * problem.kv_scale,
+        "value_scale": problem.kv_scale,
+    }

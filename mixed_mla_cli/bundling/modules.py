@@ -100,8 +100,6 @@ class Module:
                     self.needs_first.append(source)
 
     def leaves_out(self, module: str) -> bool:
-        if self.arch == "every":
-            return False
         return any(_ARCHITECTURE.fullmatch(part) and part != self.arch for part in module.split("."))
 
     def _project_source(self, node: _Import) -> str | None:

@@ -4,7 +4,6 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from types import ModuleType
-from typing import Any
 from unittest import mock
 
 from mixed_mla.device import DeviceInfo
@@ -18,13 +17,14 @@ from mixed_mla_cli.tables import format_row, place_of
 from mixed_mla_cli.workloads import RANKED_SHAPES, parse_workloads
 
 
-def _build_fault(row: Any, shape: Shape, device: DeviceInfo) -> str | None:
+def _build_fault(row: Row, shape: Shape, device: DeviceInfo) -> str | None:
     """Only the compiler knows how much shared memory a row takes."""
-    from mixed_mla.backends.triton_backend import variants_for
+    from mixed_mla.runtime.precompile import variants_of
     from mixed_mla_cli.compiler.machine_code import BuildError, build
 
+    variants = variants_of(meta_problem(shape, row.kv_format, device), row)
     try:
-        needed = max(build(variant).shared_bytes for variant in variants_for(row, shape, device))
+        needed = max(build(variant).shared_bytes for variant in variants)
     except BuildError as error:
         return f"it does not build: {error}"
     if needed <= device.shared_bytes:

@@ -6,7 +6,6 @@ import itertools
 import multiprocessing
 import sys
 import time
-from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -117,12 +116,14 @@ def _set_up(args: argparse.Namespace) -> Bench:
 
 
 def _compile(bench: Bench, cases: list[Case]) -> None:
-    start = time.monotonic()
+    from mixed_mla.runtime.precompile import precompile  # needs Triton
+
+    start, pairs = time.monotonic(), [pair for case in cases for pair in Contest(bench, case).rows_to_compile()]
     try:
-        precompile = import_module("mixed_mla.runtime.precompile").precompile
-        precompile([pair for case in cases for pair in Contest(bench, case).rows_to_compile()])
-    except Exception as error:  # a kernel that does not build fails again in its turn, alone
-        print(f"Compiling ahead stopped: {describe_error(error).strip().splitlines()[-1]}")
+        for variant, reason in precompile(pairs).items():  # each fails again in its turn, alone
+            print(f"{variant} does not build: {reason}")
+    except Exception as error:  # as does a row that cannot be planned
+        print(f"Compiling ahead stopped: {describe_error(error)}")
     print(f"Compiled in {time.monotonic() - start:.0f} s.", flush=True)
 
 

@@ -44,11 +44,8 @@ def bundle_source(
     constants = {name: value for name, value in (("BACKEND", backend), ("KV_FORMAT", kv_format)) if value}
     task_path = Path(str(project.task.__file__))
     files = {"submission": project.submission_path, "configs": project.table_path, "task": task_path}
-    library = Path(mixed_mla.__file__).parent
-    compiling = library / "kernels/compiling.py"  # until the main loops are in a registry, none can be left out
-    arch = "every" if compiling.exists() and "return hopper_kernel" in compiling.read_text() else target
     source = _HEADER.format(leaderboard=LEADERBOARD, gpu=RUNNER_GPUS[target].name, mark=_MARK)
-    source += flatten(files, library, arch, constants)
+    source += flatten(files, Path(mixed_mla.__file__).parent, target, constants)
     check_size(source, RUNNER_GPUS[target])
     return source
 

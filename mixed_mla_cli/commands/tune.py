@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import os
 import time
 
 import torch
@@ -10,8 +9,9 @@ import torch
 from mixed_mla.api.competition import competition_problem
 from mixed_mla.device import DeviceInfo, describe_device
 from mixed_mla.heuristics.defaults import candidate_rows
-from mixed_mla.rows import BACKENDS, HopperRow, Row, TritonRow, table_name_for
+from mixed_mla.rows import BACKENDS, Row, table_name_for
 from mixed_mla.runtime.dispatch import unsupported_reason
+from mixed_mla.runtime.meta import meta_problem
 from mixed_mla_cli import options
 from mixed_mla_cli.bench.timing import Stopwatch
 from mixed_mla_cli.errors import CommandError
@@ -55,22 +55,26 @@ def _plan(
     ]
 
 
-def _keep_compiled(plans: dict[Workload, list[Row]], device_info: DeviceInfo, jobs: int, deadline: float) -> None:
-    """Compile the Triton rows' kernels, and drop the candidates whose kernels are not ready."""
-    from mixed_mla.backends.triton_backend import variants_for
-    from mixed_mla.kernels.common.params import Variant
-    from mixed_mla_cli.compiler.precompile import precompile
+def _keep_compiled(
+    plans: dict[Workload, list[Row]], device_info: DeviceInfo, jobs: int | None, deadline: float
+) -> None:
+    """Compile the rows' kernels, and drop the candidates whose kernels are not ready."""
+    from mixed_mla.runtime.precompile import OUT_OF_TIME, precompile, variants_of  # needs Triton
 
-    def needs(row: Row, workload: Workload) -> tuple[Variant, ...]:
-        return variants_for(row, workload.shape, device_info) if isinstance(row, TritonRow | HopperRow) else ()
-
-    # By rank, so that every shape has its likeliest rows if time runs out.
-    ranked = [(rank, needs(row, workload)) for workload, rows in plans.items() for rank, row in enumerate(rows)]
-    variants = list(dict.fromkeys(variant for _, some in sorted(ranked, key=lambda pair: pair[0]) for variant in some))
-    print(f"# Compiling {len(variants)} kernel variants.", flush=True)
-    built = precompile(variants, jobs, deadline) if variants else set()
+    problems = {
+        workload: meta_problem(workload.shape, rows[0].kv_format, device_info) for workload, rows in plans.items()
+    }
+    ranked = [(rank, problems[workload], row) for workload, rows in plans.items() for rank, row in enumerate(rows)]
+    ranked.sort(key=lambda entry: entry[0])  # so that every shape has its likeliest rows if time runs out
+    print(f"# Compiling the kernels of {len(ranked)} rows.", flush=True)
+    failures = precompile([(problem, row) for _, problem, row in ranked], jobs, deadline)
+    for variant, reason in failures.items():
+        if reason != OUT_OF_TIME:
+            print(f"# {variant} does not build: {reason}")
+    if late := list(failures.values()).count(OUT_OF_TIME):
+        print(f"# Out of compile time with {late} variants left; a second run carries on.")
     for workload, rows in plans.items():
-        rows[1:] = [row for row in rows[1:] if built.issuperset(needs(row, workload))]
+        rows[1:] = [row for row in rows[1:] if failures.keys().isdisjoint(variants_of(problems[workload], row))]
 
 
 def _search_shape(
@@ -120,8 +124,7 @@ def run(args: argparse.Namespace) -> int:
 
     plans = {workload: _plan(project, args, workload, device_info, bound) for workload in workloads}
     if device.type == "cuda" and args.backend != "torch":
-        jobs = args.jobs or min(len(os.sched_getaffinity(0)), 16)
-        _keep_compiled(plans, device_info, jobs, deadline - args.budget / 3)
+        _keep_compiled(plans, device_info, args.jobs, deadline - args.budget / 3)
 
     stopwatch = Stopwatch(device, project.utils.clear_l2_cache_large, args.repeats)
     chosen = {}

@@ -12,6 +12,7 @@ from mixed_mla import TritonRow
 from mixed_mla.api import arguments, warmup
 from mixed_mla.device import KNOWN_DEVICES
 from mixed_mla.runtime import launch_cache
+from mixed_mla.runtime.precompile import variants_of
 
 MODELS = {
     "decode_paged": {"page_size": 64},
@@ -56,7 +57,6 @@ def pretend(monkeypatch):
 @pytest.mark.parametrize("arch", ["sm90", "gfx950"])
 @pytest.mark.parametrize("call", MODELS)
 def test_later_calls_need_no_other_variant(call, arch, pretend):
-    variants_of = pytest.importorskip("mixed_mla.runtime.precompile").variants_of
     compiled, bound = pretend(arch)
     warm_up_for(next(steps(call)), call)
     for case in steps(call):

@@ -19,8 +19,6 @@ BIG = 2**32  # an index that is in range again if it is cut to 32 bits
     ]
 )
 def runner(request):
-    if request.param == "interpreter":
-        pytest.importorskip("mixed_mla.kernels.common.topk")
     return request.param
 
 

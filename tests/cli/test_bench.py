@@ -21,6 +21,7 @@ from mixed_mla_cli.bench.answers import Question, exact_answer, worst_error
 from mixed_mla_cli.bench.batch import Batch, Paging, paging_for
 from mixed_mla_cli.bench.calls import LibraryCall
 from mixed_mla_cli.bench.timing import Method, Stopwatch
+from mixed_mla_cli.commands import bench as command
 from mixed_mla_cli.workloads import parse_workload, parse_workloads
 
 CPU = torch.device("cpu")
@@ -369,3 +370,14 @@ def test_on_a_gpu_the_floor_is_one_layers_share_of_a_replay(monkeypatch):
     stopwatch = Stopwatch(torch.device("cuda"), lambda: events.append("flush"), repeats=1)
     assert contest.time_read_floor(stopwatch, Method(2, is_graph=True), 64) == pytest.approx(3)
     assert " ".join(events) == "read read error read read default begin read read end flush replay flush replay"
+
+
+@cpu_only
+def test_every_row_that_will_run_is_compiled_ahead(capsys, tmp_path, monkeypatch):
+    precompile, ahead = pytest.importorskip("mixed_mla.runtime.precompile"), []
+    monkeypatch.setattr(precompile, "precompile", lambda pairs: ahead.extend(pairs) or {})
+    real = command._measure
+    monkeypatch.setattr(command, "_measure", lambda *given: command._compile(*given[:2]) or real(*given))
+    options = ["--suite", "leaderboard,serving,sparse", "--group", "forms", "--kv-format", "fp8,mxfp4", "--topk", 8]
+    _, found = bench(capsys, tmp_path, "--shapes", "1x64", "--interface", "custom_kernel,decode", *options)
+    assert [repr(row) for _, row in ahead] == [result["row"] for result in found["results"]]

@@ -2,19 +2,19 @@
 
 import codecs
 import math
-import subprocess
 import sys
 
 import pytest
-from cli_support import ROOT, copy_project, run_cli
+from cli_support import copy_project, run_cli
 
 from mixed_mla.device import KNOWN_DEVICES
 from mixed_mla.rows import HopperRow, TorchRow, TritonRow
 from mixed_mla_cli.commands import tune
 from mixed_mla_cli.errors import CommandError
-from mixed_mla_cli.tuning import table_edit
 from mixed_mla_cli.tuning.search import beats, search
 from mixed_mla_cli.workloads import parse_workload
+
+table_edit = pytest.importorskip("mixed_mla_cli.tuning.table_edit")  # for libcst
 
 A, B, C, D = (TritonRow(programs=programs) for programs in (1, 2, 3, 4))
 
@@ -181,33 +181,17 @@ def test_tune_drops_a_row_whose_answer_is_wrong(capsys, tmp_path, monkeypatch):
     assert "tried 3 of 3" in run.out  # the current row, B and C: FP8 math was not admitted
 
 
-def test_only_candidates_whose_kernels_built_are_timed(monkeypatch):
-    def build_all_but_three_stages(variants, jobs, deadline):
-        assert [variant.stages for variant in variants] == [3, 1, 2]  # each once, the likeliest first
-        return set(variants[1:])
+def test_only_candidates_whose_kernels_built_are_timed(capsys, monkeypatch):
+    def build_only_two_stages(variants, jobs, deadline):
+        distinct = list(dict.fromkeys(variants))
+        assert [variant.stages for variant in distinct] == [3, 1, 2]  # the likeliest first
+        return {distinct[0]: "too large", distinct[1]: precompile.OUT_OF_TIME}
 
-    monkeypatch.setattr("mixed_mla_cli.compiler.precompile.precompile", build_all_but_three_stages)
+    precompile = pytest.importorskip("mixed_mla.runtime.precompile")
+    monkeypatch.setattr(precompile, "compile_variants", build_only_two_stages)
     one, three = (TritonRow(programs=1, stages=stages) for stages in (1, 3))
-    plans = {parse_workload("4x1024"): [three, A, B], parse_workload("8x1024"): [one, three, TorchRow()]}
+    plans = {parse_workload("4x1024"): [three, A, one, B], parse_workload("8x1024"): [one, three, TorchRow()]}
     tune._keep_compiled(plans, KNOWN_DEVICES["sm90"], jobs=1, deadline=math.inf)
     assert list(plans.values()) == [[three, A, B], [one, TorchRow()]]  # a current row is always tried
-
-
-def test_the_pool_reports_which_variants_build(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    script = """
-import dataclasses, time
-from mixed_mla.backends.triton_backend import variants_for
-from mixed_mla.device import KNOWN_DEVICES
-from mixed_mla.problem import Shape
-from mixed_mla.rows import TritonRow
-from mixed_mla_cli.compiler.precompile import precompile
-
-good = variants_for(TritonRow(programs=8, merge="launch"), Shape(4, 1024), KNOWN_DEVICES["sm90"])[-1]
-bad = dataclasses.replace(good, warps=3)
-assert precompile([good], 1, deadline=0) == set()
-assert precompile([bad, good], 1, deadline=time.monotonic() + 600) == {good}
-"""
-    run = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    assert "Out of compile time" in run.stdout and run.stdout.count("does not build") == 1
+    printed = capsys.readouterr().out
+    assert printed.count("does not build: too large") == 1 and "with 1 variants left" in printed

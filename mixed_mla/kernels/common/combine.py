@@ -1,8 +1,6 @@
-"""Turns a job's sums into output rows, merging the parts of a sequence that was cut.
+"""Combines the partials of a split sequence into output rows, each program a slice of them.
 
-The inner loop lends two functions, because Triton and Gluon lay tensors out differently:
-`write(pointer, values, rows)` stores the first rows of a block, and `box(PARTS, CHUNKS)` gives the index vectors of a
-(PARTS, CHUNKS, 8) block.
+A vector is 16 bytes of a partial.
 """
 
 from typing import Any, NamedTuple
@@ -10,218 +8,161 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from mixed_mla.kernels.common.params import LATENT, SYNC_SLOT, KernelParams
-from mixed_mla.kernels.common.scheduler import WorkItem, quotient
-from mixed_mla.kernels.common.softmax import LOG2_E, LOWEST, update_row_max
+from mixed_mla.kernels.common.division import divide, quotient
+from mixed_mla.kernels.common.params import KernelParams
+from mixed_mla.kernels.common.softmax import INFINITY, LOG2_E
+from mixed_mla.kernels.common.tiling import Tiling
+from mixed_mla.kernels.common.workspace import first_partial_row, partial_regions, sync_slot
 
-_ROUND = tl.constexpr(1 << 17)
 
-
-class Split(NamedTuple):
-    """A block of rows whose tokens went to several programs, and which slice of it this program merges."""
+class Slice(NamedTuple):
+    """The merge descriptor: a block of rows whose tokens went to several programs, and one program's part in it."""
 
     out_row: Any
     rows: Any
     first_program: Any
-    parts: Any
-    worker: Any
-    workers: Any
-
-
-class Sums(NamedTuple):
-    """What an inner loop computes for each row."""
-
-    weighted: Any  # (rows, 512): stored values times weights, times the variant's weight_gain
-    row_max: Any  # the score whose weight is 1
-    total: Any  # the sum of weights; NaN if the job met a bad page
-    row: Any  # counts from 0
+    partials: Any
+    rank: Any
+    slices: Any  # 0 if this program combines nothing
 
 
 @triton.jit
-def _slot_index(program: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """The place in the scratch of that program of this lane."""
-    return program * V.m_blocks + tl.program_id(0)
-
-
-@triton.jit
-def _part_row(first_program: tl.tensor, part: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """A part's first scratch row. A program keeps the start of a sequence apart from the end of the one before."""
-    return (_slot_index(first_program + part, V) * 2 + (part == 0).to(tl.int32)) * V.rows
-
-
-@triton.jit
-def _reciprocal(total: tl.tensor) -> tl.tensor:
+def safe_reciprocal(row_sum: tl.tensor) -> tl.tensor:
     """A row with no keys gives zeros, and NaN stays NaN."""
-    return 1.0 / tl.where(total == 0.0, 1.0, total)
+    return 1.0 / tl.where(row_sum == 0.0, 1.0, row_sum)
 
 
 @triton.jit
-def _store_lse(params: KernelParams, out_row: tl.tensor, row_max: tl.tensor, total: tl.tensor, mask: tl.tensor) -> None:
-    if params.wants_lse:
-        tl.store(params.lse + out_row, (row_max + tl.log2(total)) * (1.0 / LOG2_E), mask=mask)
+def load_sinks(params: KernelParams, out_row: tl.tensor) -> tl.tensor:
+    head = out_row - divide(out_row, params.by_heads) * params.heads
+    return tl.load(params.sinks + head, mask=params.has_sinks != 0, other=-INFINITY)
 
 
 @triton.jit
-def _merge_slice(
-    params: KernelParams, split: Split, kv_scale: tl.tensor, box: tl.constexpr, PARTS: tl.constexpr, V: tl.constexpr
-) -> None:
-    """Works on PARTS parts of CHUNKS runs of 8 columns at a time, always in the same order, so the bits repeat."""
-    CHUNKS: tl.constexpr = 1024 // PARTS
-    part, chunk, within = box(PARTS, CHUNKS)
-    parts, stats = params.parts.to(tl.pointer_type(V.part_type)), params.stats.to(tl.pointer_type(tl.int64))
-    for step in range(split.worker, tl.cdiv(split.rows * (LATENT // 8), CHUNKS), split.workers):
-        element = (step * CHUNKS + chunk).to(tl.uint32) * 8
-        row = element // LATENT
-        row_max = tl.max(row, 0) * 0 + LOWEST
-        total = (row * 0).to(tl.float32)
-        merged = tl.expand_dims(total, 2) + (within * 0).to(tl.float32)
-        first = 0
-        while first < split.parts:
-            # Loads need no mask: a part past the last repeats it with no weight, and spare rows are not stored.
-            source = _part_row(split.first_program, tl.minimum(first + part, split.parts - 1), V).to(tl.uint32)
-            values = tl.load(parts + tl.expand_dims(source * LATENT + element, 2) + within, cache_modifier=".cg")
-            pairs = tl.load(stats + (source + row), cache_modifier=".cg")
-            maxima = pairs.to(tl.int32).to(tl.float32, bitcast=True)
-            totals = tl.where(first + part < split.parts, (pairs >> 32).to(tl.int32).to(tl.float32, bitcast=True), 0.0)
-            row_max, alpha = update_row_max(maxima, row_max, 0)
-            weights = totals * tl.exp2(maxima - row_max[None, :])
-            total = total * alpha + tl.sum(weights, 0, keep_dims=True)
-            weighted = values.to(tl.float32) * tl.expand_dims(weights, 2)
-            merged = merged * tl.expand_dims(alpha, 2) + tl.sum(weighted, 0, keep_dims=True)
-            first += PARTS
-        merged = merged * tl.expand_dims(_reciprocal(total) * (1.0 / V.part_gain), 2) * kv_scale
-        live = row.to(tl.int32) < split.rows
-        out = params.out + split.out_row.to(tl.int64) * LATENT + tl.expand_dims(element, 2) + within
-        tl.store(out, merged, mask=tl.expand_dims(live, 2))
-        _store_lse(params, split.out_row + row, row_max[None, :], total, live & (element % LATENT == 0))
+def finish_rows(
+    params: KernelParams, out_row: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    """Stores the LSE where `mask` holds, and returns what normalises each row. A sink counts only in that."""
+    # Masks, not branches: code that runs once is fetched faster in a straight line.
+    tl.store(params.lse + out_row, (row_max + tl.log2(row_sum)) * (1.0 / LOG2_E), mask=mask & (params.has_lse != 0))
+    row_sum += tl.exp2(sink * LOG2_E - row_max)
+    return safe_reciprocal(row_sum)
 
 
 @triton.jit
-def _merge_split(
+def _merge(acc: tl.tensor, maxima: tl.tensor, sums: tl.tensor, ARE_MEANS: tl.constexpr, AXIS: tl.constexpr) -> tl.tuple:
+    """Along an axis, into one acc, row_max and row_sum. `acc` has a further last axis."""
+    row_max = tl.max(maxima, AXIS, keep_dims=True)
+    alpha = tl.exp2(maxima - row_max)
+    sums *= alpha
+    acc = tl.sum(acc * tl.expand_dims(sums if ARE_MEANS else alpha, -1), AXIS, keep_dims=True)
+    return acc, row_max, tl.sum(sums, AXIS, keep_dims=True)
+
+
+@triton.jit
+def _weigh_partials(
+    params: KernelParams, piece: Slice, partial: tl.tensor, vector: tl.tensor, within: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
+    """Each group's acc, row_max and row_sum. No load needs a mask: one past the last repeats it, unweighted."""
+    statistics, partials = partial_regions(params, V)
+    first = first_partial_row(piece.first_program, V)
+    source = (tl.minimum(partial, piece.partials - 1) * V.block_m).to(tl.uint32)
+    place = tl.expand_dims(source * V.latent + vector * V.partial_vector, -1)
+    means = tl.load(partials + first * V.latent + place + within, cache_modifier=".cg")
+    pairs = tl.load(statistics + first + (source + vector // (V.latent // V.partial_vector)), cache_modifier=".cg")
+    # Not a select, which would hold a predicate for each load.
+    counts = tl.minimum(tl.maximum(piece.partials.to(tl.float32) - partial.to(tl.float32), 0.0), 1.0)
+    sums = (pairs >> 32).to(tl.int32).to(tl.float32, bitcast=True) * counts
+    return _merge(means.to(tl.float32), pairs.to(tl.int32).to(tl.float32, bitcast=True), sums, True, 1)
+
+
+@triton.jit
+def _out_offsets(vector: tl.tensor, within: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    RUN: tl.constexpr = V.partial_run
+    if RUN == 0:
+        return tl.expand_dims(vector * V.partial_vector, -1) + within
+    else:
+        start = tl.expand_dims(vector // 64 * V.latent + vector // 8 % 8 * (16 * RUN) + vector % 8 * RUN, -1)
+        return start + (within // (2 * RUN) * (128 * RUN) + within // RUN % 2 * (8 * RUN) + within % RUN)
+
+
+@triton.jit
+def _combine_range(
     params: KernelParams,
-    split: Split,
-    kv_scale: tl.tensor,
-    box: tl.constexpr,
+    piece: Slice,
+    bounds: tl.tuple,
+    value_scale: tl.tensor,
+    tiling: Tiling,
+    PARTIALS: tl.constexpr,
+    VECTORS: tl.constexpr,
     V: tl.constexpr,
+) -> None:
+    """Adds in an order that depends only on the split, so the bits repeat."""
+    ROW_VECTORS: tl.constexpr = V.latent // V.partial_vector
+    stop = bounds[1]
+    for start in tl.range(bounds[0], stop, VECTORS, disable_licm=True):
+        box = tiling.box(PARTIALS, VECTORS, V)
+        vector = tl.minimum(start + box.vector, stop - 1).to(tl.uint32)
+        out_vector = tl.minimum(start + box.out_vector, stop - 1).to(tl.uint32)
+        live, out_row = start + box.out_vector < stop, piece.out_row + (out_vector // ROW_VECTORS).to(tl.int32)
+        sink = load_sinks(params, out_row)
+        acc, row_max, row_sum = _weigh_partials(params, piece, box.partial, vector, box.column, V)
+        if PARTIALS == V.merge_sizes[-1] and PARTIALS < V.max_partials:
+            first = tl.cast(PARTIALS, tl.int32)
+            while first < piece.partials:
+                more, more_max, more_sum = _weigh_partials(params, piece, first + box.partial, vector, box.column, V)
+                new_max = tl.maximum(row_max, more_max)
+                alpha, beta = tl.exp2(row_max - new_max), tl.exp2(more_max - new_max)
+                acc = acc * tl.expand_dims(alpha, -1) + more * tl.expand_dims(beta, -1)
+                row_max, row_sum, first = new_max, row_sum * alpha + more_sum * beta, first + PARTIALS
+        acc, row_max, row_sum = tiling.gather(acc, row_max, row_sum)
+        if acc.shape[0] > 1:
+            acc, row_max, row_sum = _merge(acc, row_max, row_sum, False, 0)
+        opens_row = live & (out_vector % ROW_VECTORS == 0)
+        factor = finish_rows(params, out_row, row_max, row_sum, sink, opens_row) * (
+            value_scale * (1.0 / V.partial_gain)
+        )
+        out = params.out + piece.out_row.to(tl.int64) * V.latent + _out_offsets(out_vector, box.out_column, V)
+        tl.store(out, acc * tl.expand_dims(factor, -1), mask=tl.expand_dims(live, -1))
+
+
+@triton.jit
+def _bisect_sizes(
+    params: KernelParams,
+    piece: Slice,
+    bounds: tl.tuple,
+    value_scale: tl.tensor,
+    tiling: Tiling,
     LOW: tl.constexpr,
     HIGH: tl.constexpr,
-) -> None:
-    """Bisects for the first merge size that has this program's whole slice in flight at once, or else the last."""
-    MIDDLE: tl.constexpr = (LOW + HIGH) // 2
-    PARTS: tl.constexpr = V.merge_sizes[MIDDLE]
-    if LOW == HIGH:
-        _merge_slice(params, split, kv_scale, box, PARTS, V)
-    elif split.parts <= PARTS:
-        _merge_split(params, split, kv_scale, box, V, LOW, MIDDLE)
-    else:
-        _merge_split(params, split, kv_scale, box, V, MIDDLE + 1, HIGH)
-
-
-@triton.jit
-def _meet(counter: tl.tensor, split: Split, V: tl.constexpr) -> tl.tuple:
-    """Counts this program's part in. Returns whether it is to merge its own slice, and whether it is to merge all.
-
-    A counter's bits are:   | round: 15 | arrivals: 16 | gave up: 1 |
-    The arrivals of a cut add up to one round exactly, so the counter needs no reset. A worker waits for the round to
-    change, but not for ever, since the programs it waits for may need its place to run. If it gives up, the last
-    arrival merges alone.
-    """
-    step = tl.where(split.worker == 0, _ROUND - 2 * (split.parts - 1), 2)
-    if V.arch.startswith("gfx9"):  # its barrier does not wait for stores, and only one wave runs the atomic's fence
-        tl.inline_asm_elementwise("s_waitcnt vmcnt(0)", "=v", [], tl.int32, is_pure=False, pack=1)
-    tl.debug_barrier()  # every thread has stored its piece of the part
-    before = tl.atomic_add(counter, step, sem="acq_rel", scope="gpu")
-    ready = ((before + step) ^ before) & -_ROUND != 0
-    alone = ready
-    if V.merge == "wait":
-        alone &= before & 1 == 1
-        if alone:
-            tl.atomic_and(counter, -2, sem="relaxed", scope="gpu")
-        if split.worker < split.workers:
-            polls = 0
-            while ~ready & (polls < V.max_spins):
-                ready = (tl.atomic_add(counter, 0, sem="acquire", scope="gpu") ^ before) & -_ROUND != 0
-                polls += 1
-            if not ready:
-                ready = (tl.atomic_or(counter, 1, sem="acq_rel", scope="gpu") ^ before) & -_ROUND != 0
-                if ready:  # the last part came in between
-                    tl.atomic_and(counter, -2, sem="relaxed", scope="gpu")
-    return ready, alone
-
-
-@triton.jit
-def _merge_descriptor(params: KernelParams, V: tl.constexpr) -> tl.tensor:
-    """Where this program leaves a Cut for the second launch."""
-    return params.counters + _slot_index(tl.program_id(1), V) * SYNC_SLOT + 1
-
-
-@triton.jit
-def clear_merge_descriptor(params: KernelParams, V: tl.constexpr) -> None:
-    """Sets its rows to 0. The first launch does this, so that a call cut short between the two leaves no trace."""
-    tl.store(_merge_descriptor(params, V) + 1, 0)
-
-
-@triton.jit
-def _join(params: KernelParams, split: Split, kv_scale: tl.tensor, box: tl.constexpr, V: tl.constexpr) -> None:
-    """Follows the store of this program's part."""
-    if V.merge != "launch":
-        ready, alone = _meet(params.counters + _slot_index(split.first_program, V) * SYNC_SLOT, split, V)
-        if alone | (ready & (split.worker < split.workers)):
-            worker, workers = tl.where(alone, 0, split.worker), tl.where(alone, 1, split.workers)
-            own = Split(split.out_row, split.rows, split.first_program, split.parts, worker, workers)
-            _merge_split(params, own, kv_scale, box, V, 0, len(V.merge_sizes) - 1)
-    elif split.worker < split.workers:
-        for field in tl.static_range(len(split)):
-            tl.store(_merge_descriptor(params, V) + field, split[field])
-
-
-@triton.jit
-def merge_described_split(params: KernelParams, kv_scale: tl.tensor, box: tl.constexpr, V: tl.constexpr) -> None:
-    """The second launch: merges the slice that this program of the first noted down."""
-    descriptor = _merge_descriptor(params, V)
-    split = Split(
-        tl.load(descriptor),
-        tl.load(descriptor + 1),
-        tl.load(descriptor + 2),
-        tl.load(descriptor + 3),
-        tl.load(descriptor + 4),
-        tl.load(descriptor + 5),
-    )
-    if split.rows > 0:
-        _merge_split(params, split, kv_scale, box, V, 0, len(V.merge_sizes) - 1)
-
-
-@triton.jit
-def finish_work_item(
-    params: KernelParams,
-    work: WorkItem,
-    tiles_per_program: tl.tensor,
-    sums: Sums,
-    kv_scale: tl.tensor,
-    write: tl.constexpr,
-    box: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
-    total = tl.where(work.span.valid, sums.total, float("nan"))
-    out_row = work.span.q_begin * params.heads + work.first_row
-    if (work.begin == 0) & (work.end == work.span.kv_len):
-        means = sums.weighted * tl.expand_dims(_reciprocal(total) * (1.0 / V.weight_gain), 1)
-        write(params.out + out_row.to(tl.int64) * LATENT, means * kv_scale, work.rows)
-        _store_lse(params, out_row + sums.row, sums.row_max, total, sums.row < work.rows)
+    """Takes the first merge size that holds all the partials, or else the last."""
+    MIDDLE: tl.constexpr = (LOW + HIGH) // 2
+    PARTIALS: tl.constexpr = V.merge_sizes[MIDDLE]
+    if LOW == HIGH:
+        VECTORS: tl.constexpr = V.merge_vectors // PARTIALS
+        # Fewer partials than the size come with fewer workers, and so with longer slices.
+        if V.merges_spare and PARTIALS > 2 and piece.partials < PARTIALS:
+            _combine_range(params, piece, bounds, value_scale, tiling, PARTIALS, max(2 * VECTORS, 8), V)
+        else:
+            _combine_range(params, piece, bounds, value_scale, tiling, PARTIALS, max(VECTORS, 8), V)
+    elif piece.partials <= PARTIALS:
+        _bisect_sizes(params, piece, bounds, value_scale, tiling, LOW, MIDDLE, V)
     else:
-        first_program = quotient(work.first_unit, tiles_per_program)
-        part = tl.program_id(1) - first_program
-        place = _part_row(first_program, part, V)
-        means = sums.weighted * tl.expand_dims(_reciprocal(total) * (V.part_gain / V.weight_gain), 1)
-        write(params.parts.to(tl.pointer_type(V.part_type)) + place * LATENT, means, work.rows)
-        pairs = (
-            sums.row_max.to(tl.uint32, bitcast=True).to(tl.int64) | total.to(tl.int32, bitcast=True).to(tl.int64) << 32
-        )
-        tl.store(params.stats.to(tl.pointer_type(tl.int64)) + place + sums.row, pairs)
-        # The workers are the programs whose share ends here: one with more to do must not wait.
-        stop = work.first_unit + work.units
-        parts, workers = (
-            quotient(stop - 1, tiles_per_program) + 1 - first_program,
-            quotient(stop, tiles_per_program) - first_program,
-        )
-        _join(params, Split(out_row, work.rows, first_program, parts, part, workers), kv_scale, box, V)
+        _bisect_sizes(params, piece, bounds, value_scale, tiling, MIDDLE + 1, HIGH, V)
+
+
+@triton.jit
+def combine(params: KernelParams, piece: Slice, value_scale: tl.tensor, tiling: Tiling, V: tl.constexpr) -> None:
+    if piece.slices > 0:
+        vectors = piece.rows * (V.latent // V.partial_vector)
+        size = (quotient(vectors - 1, piece.slices) | 7) + 1  # whole 128-byte lines
+        bounds = piece.rank * size, tl.minimum((piece.rank + 1) * size, vectors)
+        _bisect_sizes(params, piece, bounds, value_scale, tiling, 0, len(V.merge_sizes) - 1, V)
+
+
+@triton.jit
+def merge_descriptor(params: KernelParams) -> tl.tensor:
+    """Where this program leaves a Slice for the second launch: after the two words of `sync`."""
+    return (sync_slot(params, tl.program_id(1)) + 2).to(tl.pointer_type(tl.int32))

@@ -1,75 +1,86 @@
-"""Where a job's queries and cache tokens lie. All offsets into the caller's tensors are 64-bit."""
+"""Where a work item's queries and cache tokens lie. All offsets into the caller's tensors are 64-bit."""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from mixed_mla.kernels.common.division import divide
+from mixed_mla.kernels.common.paged import PAGE_LIST_LAYOUT, PAGED_LAYOUT
 from mixed_mla.kernels.common.params import KernelParams
-from mixed_mla.kernels.common.scheduler import WorkItem, quotient
+from mixed_mla.kernels.common.ragged import RAGGED_LAYOUT
+from mixed_mla.kernels.common.scheduler import WorkItem
+from mixed_mla.kernels.common.topk import TOPK_LAYOUT
+
+KV_LAYOUTS = {"ragged": RAGGED_LAYOUT, "paged": PAGED_LAYOUT, "page_list": PAGE_LIST_LAYOUT, "topk": TOPK_LAYOUT}
+
+
+class TokenPointers(NamedTuple):
+    """For each token of a tile. Only a readable one's pointers may be followed."""
+
+    latent: Any  # bytes, at the start of its row
+    rope: Any
+    scales: Any  # its row of block scales
+    readable: Any
+    out_of_bounds: Any  # there is a token, on a page that the cache does not have
 
 
 @triton.jit
-def query_pointers(params: KernelParams, work: WorkItem, row: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """The start of each of the job's rows. Those past its last repeat it, so they need no mask."""
+def query_pointers(params: KernelParams, work: WorkItem, row: tl.tensor) -> tl.tuple:
+    """The latent and rope columns of each of the item's rows. Those past its last repeat it, so they need no mask."""
     row = work.first_row + tl.minimum(row, work.rows - 1)
-    token = quotient(row, params.heads)
-    head = row - token * params.heads
-    if V.page_size:
-        start = work.sequence.to(tl.int64) * params.q_batch_stride
-    else:
-        start = work.span.q_begin.to(tl.int64) * params.q_token_stride
-    return params.q + start + token.to(tl.int64) * params.q_token_stride + head.to(tl.int64) * params.q_head_stride
+    later = divide(row, params.by_heads)
+    head, token = (row - later * params.heads).to(tl.int64), (work.q_begin + later).to(tl.int64)
+    sequence = work.sequence.to(tl.int64)
+    latent = sequence * params.q_sequence_skip + token * params.q_token_stride + head * params.q_head_stride
+    rope = sequence * params.q_rope_sequence_skip + token * params.q_rope_token_stride
+    return params.q + latent, params.q_rope + (rope + head * params.q_rope_head_stride + params.q_rope_offset)
 
 
 @triton.jit
 def visible_keys(params: KernelParams, work: WorkItem, row: tl.tensor) -> tl.tensor:
-    """How many keys each row sees: the last query token all of them, the one before it one fewer, and so on."""
-    token = quotient(work.first_row + row, params.heads)
-    later_tokens = work.span.q_end - work.span.q_begin - 1 - token
-    return work.span.kv_len - tl.maximum(later_tokens, 0)
+    """How many keys each row sees. If causal, the last query token sees all, the one before it one fewer, and so on."""
+    later_tokens = work.q_len - 1 - divide(work.first_row + row, params.by_heads)
+    return work.kv_len - tl.maximum(later_tokens, 0) * params.causal
 
 
 @triton.jit
-def table_entries(params: KernelParams, work: WorkItem, token: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    return (
-        params.block_table + work.sequence.to(tl.int64) * params.table_stride + tl.cast(token, tl.uint32) // V.page_size
-    )
-
-
-@triton.jit
-def pages_of(params: KernelParams, work: WorkItem, token: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """Each token's page id, unchecked; 0 in the ragged layout."""
-    if V.page_size:
-        return tl.load(table_entries(params, work, token, V), mask=token < work.end, other=0)
+def load_tile_ids(
+    params: KernelParams, work: WorkItem, first: tl.tensor, token: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
+    """What `locate_tokens` needs for these tokens of the tile from `first`: a single id, if the tile is within a
+    page."""
+    if V.layout.has_id_per_page and V.page_size % V.block_n == 0:
+        return V.layout.load_ids(params, work, first, V)
     else:
-        return token * 0
+        return V.layout.load_ids(params, work, token, V)
 
 
 @triton.jit
-def page_out_of_bounds(params: KernelParams, page: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    if V.page_size:
-        return page.to(tl.uint32) >= params.capacity.to(tl.uint32)
+def locate_tokens(
+    params: KernelParams, work: WorkItem, token: tl.tensor, ids: tl.tensor, V: tl.constexpr
+) -> TokenPointers:
+    page, place, present = V.layout.locate(params, work, token, ids, V)
+    page, place = page.to(tl.uint32), place.to(tl.uint32).to(tl.int64)
+    readable = present
+    if V.layout.has_ids:
+        readable &= page < params.pages.to(tl.uint32)
+    page = page.to(tl.int64)
+    latent = params.kv + (page * params.page_stride + place * params.token_stride.to(tl.uint32))
+    if V.separate_rope:
+        rope = params.kv_rope + (page * params.rope_page_stride + place * params.rope_token_stride.to(tl.uint32))
     else:
-        return page != 0
+        rope = latent + (V.row_bytes - V.rope_bytes)
+    scales = params.kv_scale + (page * V.page_size + place) * params.scale_stride
+    return TokenPointers(latent, rope, scales, readable, present ^ readable)
 
 
 @triton.jit
-def locate_tokens(params: KernelParams, work: WorkItem, token: tl.tensor, page: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """Each token's first byte, its row of MXFP4 scales, and whether those may be read."""
-    readable = (token < work.end) & ~page_out_of_bounds(params, page, V)
-    if V.page_size:
-        within = (token.to(tl.uint32) % V.page_size).to(tl.int64)
-        slot = page.to(tl.int64) * V.page_size + within
-        offset = page.to(tl.int64) * params.page_stride + within * params.token_stride.to(tl.int64)
+def load_tensor_scales(params: KernelParams, V: tl.constexpr) -> tl.tuple:
+    """The factors from products of stored values to base-2 logits, and from stored values to real ones."""
+    score_scale = params.score_scale * tl.load(params.q_scale, mask=params.has_q_scale != 0, other=1.0)
+    if V.kv_format == "fp8":
+        kv_scale = tl.load(params.kv_scale, mask=params.has_kv_scale != 0, other=1.0)
+        return score_scale * kv_scale, params.value_scale * kv_scale
     else:
-        slot = (work.span.kv_begin + token).to(tl.int64)
-        offset = slot * params.token_stride.to(tl.int64)
-    return params.kv + offset, params.kv_scale + slot * params.scale_stride, readable
-
-
-@triton.jit
-def tensor_scale(params: KernelParams, V: tl.constexpr) -> tl.tensor:
-    """Real cache values over stored ones."""
-    if V.is_fp8:
-        return tl.load(params.kv_scale)
-    else:
-        return tl.cast(1.0, tl.float32)
+        return score_scale, tl.cast(1.0, tl.float32)

@@ -1,13 +1,20 @@
-"""Cuts a batch into equal shares on the device, from lengths that the host never sees.
+"""Split-KV scheduling on the device, from lengths that the host never sees.
 
-A unit of work is one tile of one sequence for one block of query rows. The units of all sequences are laid end to
-end, each program takes an equal run of them, and the piece of a run inside one sequence and row block is a Job:
+A unit of work is one tile of one sequence, for one pass over its query rows. The units of all sequences are laid end to
+end, and each program takes a run of the same length, its quota. The piece of a run inside one sequence and pass is a
+work item:
 
     sequences   |0 0 0 0 0 0 0 0 0|1|2 2 2 2 2|
-    programs    |0 0 0 0 0|1 1 1 1 1|2 2 2 2 2|     sequence 0 is cut into two parts, which are merged
+    programs    |0 0 0 0 0|1 1 1 1 1|2 2 2 2 2|     sequence 0 is split, and its two partials are combined
 
-Sequences -1 and `batch` are made up. They have no keys and own any query rows before and after those of the real
-ones, so that every output row is written.
+If a quota that is hardly larger lets each sequence start with a fresh program, sequences are padded to whole runs
+instead, so that no program has to start twice.
+
+Axis 1 of the grid counts these programs. Axis 0 counts m blocks: programs that read the same tiles side by side, each
+for its own query rows of a pass.
+
+With qo_indptr, sequences -1 and `batch` are made up. They have no keys and own any query rows before and after those
+of the real ones, so that every output row is written.
 """
 
 from typing import Any, NamedTuple
@@ -15,9 +22,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from mixed_mla.kernels.common.division import divide, quotient
+from mixed_mla.kernels.common.kv_layout import saturate_index
 from mixed_mla.kernels.common.params import KernelParams
 
-SCAN = tl.constexpr(512)  # sequences read in one step
+MAX_UNITS = tl.constexpr(2**31 - 2**24)
+MAX_SLACK = tl.constexpr(4)  # each further quota that is tried costs a reduction
 
 
 class Span(NamedTuple):
@@ -25,7 +35,7 @@ class Span(NamedTuple):
 
     q_begin: Any
     q_end: Any
-    kv_begin: Any
+    kv_start: Any  # as its layout counts
     kv_len: Any
     valid: Any
 
@@ -35,163 +45,243 @@ class Cursor(NamedTuple):
 
     unit: Any
     stop: Any
-    tiles_per_program: Any  # units a program
+    quota: Any
+    total: Any  # the units of all programs, or -1 if sequences are padded
     sequence: Any
     sequence_unit: Any  # the first unit of that sequence
     claimed: Any  # query tokens before this belong to earlier sequences
+    entries: Any  # that sequence's, loaded a work item ahead
 
 
 class WorkItem(NamedTuple):
+    """Every field is an int32."""
+
     sequence: Any
-    span: Any
+    q_begin: Any
+    q_len: Any
+    kv_start: Any
+    kv_len: Any
+    valid: Any
     first_row: Any  # within the sequence, whose rows run over heads first and query tokens second
-    rows: Any  # 0 or less if there is nothing to do
+    rows: Any  # 0 or less once the program has no more to do
     begin: Any  # tokens, within the sequence
     end: Any
-    first_unit: Any  # of this row block, over all programs
-    units: Any
+    pass_unit: Any  # the first unit of this pass, over all programs
+    quota: Any
+    run_limit: Any  # no run that has some of the pass goes on past this unit
+
+
+class Split(NamedTuple):
+    """The programs among which a work item's pass is divided."""
+
+    first_program: Any
+    partials: Any  # how many they are
+    workers: Any  # the first so many of them end their runs here, so they are free to combine
 
 
 @triton.jit
-def quotient(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
-    """For numbers that are not negative, which take fewer instructions as unsigned ones."""
-    return (tl.cast(dividend, tl.uint32) // tl.cast(divisor, tl.uint32)).to(tl.int32)
-
-
-@triton.jit
-def _span_of(params: KernelParams, sequence: tl.tensor, V: tl.constexpr) -> Span:
-    """For one sequence number or a block of them."""
-    real = (sequence >= 0) & (sequence < params.batch)
-    if V.page_size:
-        q_begin = tl.minimum(tl.maximum(sequence, 0), params.batch) * params.q_len
-        q_end = tl.minimum(sequence + 1, params.batch) * params.q_len
-        kv_len = tl.load(params.kv_index + sequence, mask=real, other=0)
-        kv_begin = kv_len * 0
-        valid = (kv_len >= 0) & (kv_len <= params.kv_len)
-    else:
-        stated_begin = tl.load(params.qo_indptr + sequence, mask=(sequence >= 0) & (sequence <= params.batch), other=0)
-        stated_end = tl.load(params.qo_indptr + sequence + 1, mask=sequence < params.batch, other=0)
-        kv_begin = tl.load(params.kv_index + sequence, mask=real, other=0)
-        kv_end = tl.load(params.kv_index + sequence + 1, mask=real, other=0)
-        q_begin = tl.minimum(tl.maximum(stated_begin, 0), params.total_q)
-        q_end = tl.where(
-            sequence == params.batch, params.total_q, tl.minimum(tl.maximum(stated_end, 0), params.total_q)
+def _load_entries(params: KernelParams, sequence: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """What the index tensors say of one sequence, or of a block of them."""
+    entries = V.layout.load_extent(params, sequence, (sequence >= 0) & (sequence < params.batch), V)
+    if V.qo_indptr_type != "":
+        entries += (
+            tl.load(params.qo_indptr + sequence, mask=(sequence >= 0) & (sequence <= params.batch), other=0),
+            tl.load(params.qo_indptr + sequence + 1, mask=sequence < params.batch, other=0),
         )
-        kv_len = kv_end - kv_begin
-        valid = (kv_begin >= 0) & (kv_begin <= kv_end) & (kv_end <= params.capacity)
-        valid &= ~real | ((q_begin == stated_begin) & (q_end == stated_end))
-    return Span(q_begin, q_end, kv_begin, tl.where(valid, kv_len, 0), valid)
+    return entries
 
 
 @triton.jit
-def _tiles_of(span: Span, V: tl.constexpr) -> tl.tensor:
+def _span_of(params: KernelParams, sequence: tl.tensor, entries: tl.tuple, V: tl.constexpr) -> Span:
+    kv_start, kv_len, valid = V.layout.check_extent(params, entries, V)
+    if V.qo_indptr_type != "":
+        stated_begin, stated_end = saturate_index(entries[len(entries) - 2]), saturate_index(entries[len(entries) - 1])
+        q_begin = tl.minimum(tl.maximum(stated_begin, 0), params.total_q)
+        q_end = tl.minimum(tl.maximum(stated_end, 0), params.total_q)
+        valid &= (sequence < 0) | (sequence >= params.batch) | ((q_begin == stated_begin) & (q_end == stated_end))
+        q_end = tl.where(sequence == params.batch, params.total_q, q_end)
+    else:
+        q_begin = sequence * params.q_len
+        q_end = q_begin + tl.where(sequence < params.batch, params.q_len, 0)
+    return Span(q_begin, q_end, kv_start, tl.where(valid, kv_len, 0), valid)
+
+
+@triton.jit
+def count_tiles(tokens: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """At least one, since a sequence with no keys still has rows to write."""
-    return tl.maximum(span.kv_len - 1, 0) // V.tile + 1
+    return quotient(tl.maximum(tokens - 1, 0), V.block_n) + 1
 
 
 @triton.jit
-def _units_of(params: KernelParams, span: Span, V: tl.constexpr) -> tl.tensor:
-    rows = tl.maximum(span.q_end - span.q_begin, 0) * params.heads
-    return quotient(rows + (V.rows * V.m_blocks - 1), V.rows * V.m_blocks) * _tiles_of(span, V)
+def _count_passes(params: KernelParams, sequence: tl.tensor, span: Span, V: tl.constexpr) -> tl.tensor:
+    q_len = tl.maximum(span.q_end - span.q_begin, 0) if V.qo_indptr_type != "" else params.q_len
+    passes = divide(q_len * params.heads + (V.block_m * tl.num_programs(0) - 1), params.by_pass_rows)
+    return passes if V.qo_indptr_type != "" else tl.where(sequence < params.batch, passes, 0)
 
 
 @triton.jit
-def _search(params: KernelParams, unit: tl.tensor, index: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """The sequence that holds `unit`, its first unit, and the query tokens claimed before it."""
-    passed, passed_units, claimed = index * 0, index * 0, index * 0
-    first, first_unit = -1, 0
-    while (first <= params.batch) & (first_unit <= unit):
-        span = _span_of(params, index + first, V)
-        units = _units_of(params, span, V)
-        is_passed = first_unit + tl.cumsum(units, 0) <= unit
-        passed += is_passed.to(tl.int32)
-        passed_units += tl.where(is_passed, units, 0)
-        claimed = tl.maximum(claimed, tl.where(is_passed, span.q_begin, 0))
-        first += SCAN
-        first_unit += tl.sum(units, 0)
-    return tl.sum(passed, 0) - 1, tl.sum(passed_units, 0), tl.max(claimed, 0)
+def _read_block(params: KernelParams, sequence: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """Each sequence's passes, tiles and first query token."""
+    span = _span_of(params, sequence, _load_entries(params, sequence, V), V)
+    return _count_passes(params, sequence, span, V), count_tiles(span.kv_len, V), span.q_begin
 
 
 @triton.jit
-def offsets_are_uniform(params: KernelParams, index: tl.tensor) -> tl.tensor:
-    """Whether the offsets are exactly the multiples of the hinted lengths, and cover all of Q."""
-    differ = index * 0 + (params.batch * params.q_len ^ params.total_q)
-    for first in range(0, params.batch + 1, SCAN):
+def _least_quota(params: KernelParams, total: tl.tensor) -> tl.tensor:
+    return tl.maximum(divide(total + tl.num_programs(1) - 1, params.by_programs), 1)
+
+
+@triton.jit
+def _choose_quota(params: KernelParams, units: tl.tensor, total: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """The quota, and whether to pad, from the units of every sequence. `planning` does the same for a uniform batch."""
+    least = _least_quota(params, total)
+    most = least + tl.minimum(V.split_slack + quotient(least, 16), MAX_SLACK)
+    quota, fits = least - 1, total < 0
+    while ~fits & (quota < most):
+        quota += 1
+        fits = tl.sum(quotient(units + quota - 1, quota), 0) <= tl.num_programs(1)
+    return tl.where(fits, quota, least), fits
+
+
+@triton.jit
+def _find_unit(units: tl.tensor, q_begin: tl.tensor, unit: tl.tensor) -> tl.tuple:
+    """Of a block's sequences that end at or before its `unit`: their count, their units, and their first query
+    tokens."""
+    # With a second axis, since Gluon scans no slice layout, and that is how every warp can hold the whole block.
+    is_passed = tl.sum(tl.cumsum(units[None, :], 1), 0) <= unit
+    return tl.sum(is_passed.to(tl.int32), 0), tl.sum(tl.where(is_passed, units, 0), 0), tl.where(is_passed, q_begin, 0)
+
+
+@triton.jit
+def _start_in_one_block(params: KernelParams, sequence: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """The quota and total; and the first sequence of the run, counted within the block, its first unit and
+    `claimed`."""
+    passes, tiles, q_begin = _read_block(params, sequence, V)
+    units = passes * tiles
+    total = tl.sum(units, 0)
+    quota, is_padded = _choose_quota(params, units, total, V)
+    units = tl.where(is_padded, quotient(units + quota - 1, quota) * quota, units)
+    passed, passed_units, claimed = _find_unit(units, q_begin, tl.program_id(1) * quota)
+    return quota, tl.where(is_padded, -1, total), passed, passed_units, tl.max(claimed, 0)
+
+
+@triton.jit
+def _start_among_blocks(params: KernelParams, sequence: tl.tensor, count: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """As `_start_in_one_block`, for any count of sequences."""
+    units, rough = sequence * 0, (sequence * 0).to(tl.float32)
+    for first in range(0, count, sequence.shape[0]):
+        passes, tiles, _ = _read_block(params, first + sequence, V)
+        units, rough = units + passes * tiles, rough + passes.to(tl.float32) * tiles
+    # float32 counts closely enough to tell an overflow. Then no program has work, and the host has written NaN.
+    total = tl.sum(tl.where(tl.sum(rough, 0) < MAX_UNITS * 1.0, units, 0), 0)
+    quota = _least_quota(params, total)
+    unit = tl.program_id(1) * quota
+    passed, passed_units, claimed, start = total * 0, total * 0, sequence * 0, total * 0
+    while (passed == start) & (unit < total):
+        passes, tiles, q_begin = _read_block(params, start + sequence, V)
+        more, more_units, more_claimed = _find_unit(passes * tiles, q_begin, unit - passed_units)
+        passed, passed_units, claimed = passed + more, passed_units + more_units, tl.maximum(claimed, more_claimed)
+        start += sequence.shape[0]
+    return quota, total, passed, passed_units, tl.max(claimed, 0)
+
+
+@triton.jit
+def offsets_are_uniform(params: KernelParams, index: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Whether a ragged batch's offsets are exactly the multiples of the lengths that the host guessed."""
+    differ = index * 0 + (params.uniform_kv_len == 0).to(tl.int32)
+    for first in range(0, params.batch + 1, index.shape[0]):
         entry = tl.minimum(first + index, params.batch)
-        differ |= tl.load(params.qo_indptr + entry) ^ entry * params.q_len
-        differ |= tl.load(params.kv_index + entry) ^ entry * params.kv_len
+        differ |= saturate_index(tl.load(params.kv_indptr + entry)) ^ entry * params.uniform_kv_len
+        if V.qo_indptr_type != "":
+            differ |= saturate_index(tl.load(params.qo_indptr + entry)) ^ entry * params.q_len
     return tl.max((differ != 0).to(tl.int32), 0) == 0
 
 
 @triton.jit
-def _lengths_fill_the_table(params: KernelParams, index: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """Whether every paged sequence has as many tiles as the block table has room for."""
-    tiles = _tiles_of(Span(0, 0, 0, params.kv_len, True), V)
-    differ = index * 0
-    for first in range(0, params.batch, SCAN):
-        differ |= _tiles_of(_span_of(params, tl.minimum(first + index, params.batch - 1), V), V) ^ tiles
-    return tl.max(differ, 0) == 0
+def uniform_start(params: KernelParams) -> tl.tuple:
+    """The first sequence of this program's run and its first unit, if the batch is uniform. It reads no memory."""
+    sequence = divide(tl.program_id(1) * params.uniform_quota, params.by_uniform_pitch)
+    return sequence, sequence * params.uniform_pitch
 
 
 @triton.jit
-def uniform_share(params: KernelParams) -> Cursor:
-    """This program's run of units if every sequence has the hinted lengths. It reads no memory."""
-    unit = tl.program_id(1) * params.uniform_share
-    sequence = quotient(unit, params.uniform_pitch)
-    # Where the host has left gaps between the sequences, a run ends with its own.
-    last = tl.where(
-        params.uniform_pitch == params.uniform_units, params.batch - 1, tl.minimum(sequence, params.batch - 1)
+def first_cursor(params: KernelParams, index: tl.tensor, V: tl.constexpr) -> Cursor:
+    """The start of this program's run. `index` counts from 0, and its size is how many sequences are read at once."""
+    MADE_UP: tl.constexpr = 1 if V.qo_indptr_type != "" else 0
+    count = params.batch + 2 * MADE_UP
+    if False if V.layout.has_ids else offsets_are_uniform(params, index, V):
+        sequence, sequence_unit = uniform_start(params)
+        quota, claimed = params.uniform_quota, sequence * 0
+        is_padded = params.uniform_pitch > count_tiles(params.uniform_kv_len, V)
+        total = tl.where(is_padded & (sequence < params.batch), -1, params.batch * params.uniform_pitch)
+    else:
+        if (count <= index.shape[0]) & (params.may_overflow == 0):
+            quota, total, passed, sequence_unit, claimed = _start_in_one_block(params, index - MADE_UP, V)
+        else:
+            quota, total, passed, sequence_unit, claimed = _start_among_blocks(params, index - MADE_UP, count, V)
+        sequence = passed - MADE_UP
+    unit = tl.program_id(1) * quota
+    stop = tl.where(total < 0, unit + quota, tl.minimum(unit + quota, total))
+    return Cursor(unit, stop, quota, total, sequence, sequence_unit, claimed, _load_entries(params, sequence, V))
+
+
+@triton.jit
+def _take_work_item(params: KernelParams, at: Cursor, V: tl.constexpr) -> tl.tuple:
+    span = _span_of(params, at.sequence, at.entries, V)
+    tiles = count_tiles(span.kv_len, V)
+    sequence_stop = at.sequence_unit + _count_passes(params, at.sequence, span, V) * tiles
+    tile, earlier_passes = at.unit - at.sequence_unit, at.unit * 0
+    if tile >= tiles:  # rare: the sequence has more query rows than the m blocks hold
+        earlier_passes = quotient(tile, tiles)
+        tile -= earlier_passes * tiles
+    count = tl.minimum(tiles - tile, tl.minimum(at.stop, sequence_stop) - at.unit)
+
+    # Offsets that run backwards must not give one output row two writers.
+    q_begin = tl.maximum(span.q_begin, at.claimed) if V.qo_indptr_type != "" else span.q_begin
+    valid = span.valid & ((q_begin == span.q_begin) | (at.sequence == params.batch))
+    q_len = span.q_end - q_begin
+    first_row = (earlier_passes * tl.num_programs(0) + tl.program_id(0)) * V.block_m
+    rows = tl.where(count > 0, tl.minimum(q_len * params.heads - first_row, V.block_m), 0)
+    end = tl.minimum((tile + count) * V.block_n, span.kv_len)
+
+    work = WorkItem(
+        sequence=at.sequence,
+        q_begin=q_begin,
+        q_len=q_len,
+        kv_start=span.kv_start,
+        kv_len=span.kv_len,
+        valid=valid.to(tl.int32),
+        first_row=first_row,
+        rows=rows,
+        begin=tile * V.block_n,
+        end=end,
+        pass_unit=at.unit - tile,
+        quota=at.quota,
+        run_limit=tl.where(at.total < 0, sequence_stop, at.total),
     )
-    stop = tl.minimum(unit + params.uniform_share, last * params.uniform_pitch + params.uniform_units)
-    return Cursor(unit, stop, params.uniform_share, sequence, sequence * params.uniform_pitch, sequence * 0)
 
-
-@triton.jit
-def _counted_share(params: KernelParams, index: tl.tensor, V: tl.constexpr) -> Cursor:
-    units = index * 0
-    for first in range(-1, params.batch + 1, SCAN):
-        units += _units_of(params, _span_of(params, first + index, V), V)
-    total = tl.sum(units, 0)
-    tiles_per_program = quotient(total + tl.num_programs(1) - 1, tl.num_programs(1))
-    unit = tl.program_id(1) * tiles_per_program
-    sequence, sequence_unit, claimed = _search(params, unit, index, V)
-    return Cursor(
-        unit, tl.minimum(unit + tiles_per_program, total), tiles_per_program, sequence, sequence_unit, claimed
-    )
-
-
-@triton.jit
-def take_share(params: KernelParams, index: tl.tensor, V: tl.constexpr) -> Cursor:
-    """This program's run of units. `index` counts from 0 to SCAN - 1."""
-    at = uniform_share(params)
-    is_uniform = _lengths_fill_the_table(params, index, V) if V.page_size else offsets_are_uniform(params, index)
-    if ~is_uniform | (at.tiles_per_program == 0):
-        at = _counted_share(params, index, V)
-    return at
+    unit = at.unit + count
+    done = unit >= sequence_stop
+    sequence, sequence_unit = at.sequence + done.to(tl.int32), tl.where(done, unit, at.sequence_unit)
+    unit = tl.where(done & (at.total < 0), at.stop, unit)
+    entries = _load_entries(params, sequence, V)
+    return work, Cursor(unit, at.stop, at.quota, at.total, sequence, sequence_unit, q_begin, entries)
 
 
 @triton.jit
 def next_work_item(params: KernelParams, at: Cursor, V: tl.constexpr) -> tl.tuple:
-    """The job at the cursor, and the cursor after it."""
-    span = _span_of(params, at.sequence, V)
-    tiles = _tiles_of(span, V)
-    sequence_stop = at.sequence_unit + _units_of(params, span, V)
-    tile, block = at.unit - at.sequence_unit, at.unit * 0
-    if tile >= tiles:  # rare: the sequence has more query rows than the lanes hold
-        block = tile // tiles
-        tile -= block * tiles
-    count = tl.minimum(tiles - tile, tl.minimum(at.stop, sequence_stop) - at.unit)
+    """The next item that has rows for this m block, or one with none at the end of the run; and the cursor after it."""
+    zero = at.unit * 0
+    work = WorkItem(zero, zero, zero, zero, zero, zero, zero, zero, zero, zero, zero, zero, zero)
+    while (work.rows <= 0) & (at.unit < at.stop):
+        work, at = _take_work_item(params, at, V)
+    return work, at
 
-    # Offsets that run backwards must not give one output row two writers.
-    q_begin = tl.maximum(span.q_begin, at.claimed)
-    valid = span.valid & ((q_begin == span.q_begin) | (at.sequence == params.batch))
-    span = Span(q_begin, span.q_end, span.kv_begin, span.kv_len, valid)
-    first_row = (block * V.m_blocks + tl.program_id(0)) * V.rows
-    rows = tl.minimum((span.q_end - q_begin) * params.heads - first_row, V.rows)
-    end = tl.minimum((tile + count) * V.tile, span.kv_len)
-    work = WorkItem(at.sequence, span, first_row, rows, tile * V.tile, end, at.unit - tile, tiles)
 
-    unit = at.unit + count
-    done = unit == sequence_stop
-    sequence_unit = tl.where(done, unit, at.sequence_unit)
-    return work, Cursor(unit, at.stop, at.tiles_per_program, at.sequence + done.to(tl.int32), sequence_unit, q_begin)
+@triton.jit
+def split_of(work: WorkItem, V: tl.constexpr) -> Split:
+    pass_stop = work.pass_unit + count_tiles(work.kv_len, V)
+    first_program, last_program = quotient(work.pass_unit, work.quota), quotient(pass_stop - 1, work.quota)
+    last_goes_on = pass_stop < tl.minimum((last_program + 1) * work.quota, work.run_limit)
+    partials = last_program + 1 - first_program
+    return Split(first_program, partials, partials - last_goes_on.to(tl.int32))

@@ -1,12 +1,11 @@
-"""The online softmax, in base 2, and the scalings that keep 16-bit operands in range."""
+"""The online softmax, in base 2, and the scalings that keep narrow operands in range."""
 
 import triton
 import triton.language as tl
 
-from mixed_mla.kernels.common.params import INFINITY
-
+INFINITY = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
-LOWEST = tl.constexpr(-3.4e38)  # the top of a row that has seen no key; -inf would lead to inf - inf
+LOWEST = tl.constexpr(-3.4e38)  # the row_max of a row that has seen no key; -inf would lead to inf - inf
 
 
 @triton.jit
@@ -16,10 +15,15 @@ def power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def exponent_of(value: tl.tensor) -> tl.tensor:
+    """The biased exponent of a float32."""
+    return (value.to(tl.int32, bitcast=True) >> 23) & 0xFF
+
+
+@triton.jit
 def fitting_scales(largest: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
     """A power of two that brings `largest` just under 2 ** BITS, and its inverse. Neither rounds anything."""
-    exponent = (largest.to(tl.int32, bitcast=True) >> 23) & 0xFF
-    shrink = tl.maximum(exponent + (1 - BITS), 1)
+    shrink = tl.maximum(exponent_of(largest) + (1 - BITS), 1)
     return power_of_two(254 - shrink), power_of_two(shrink)
 
 
@@ -31,6 +35,6 @@ def apply_mask(scores: tl.tensor, token: tl.tensor, visible: tl.tensor, AXIS: tl
 
 @triton.jit
 def update_row_max(scores: tl.tensor, row_max: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
-    """Each row's largest score so far, and the factor for what was summed under the old one."""
+    """Each row's largest score so far, and alpha: the factor for what was summed under the old one."""
     new_max = tl.maximum(tl.maximum(row_max, LOWEST), tl.max(scores, AXIS))
     return new_max, tl.expand_dims(tl.exp2(row_max - new_max), AXIS)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from mixed_mla.kernels.common.params import LATENT, Variant
+from mixed_mla.kernels.common.indexing import TokenPointers
 from mixed_mla.kernels.common.softmax import power_of_two
+from mixed_mla.kernels.portable.variant import PortableVariant
 
 _SCALED_COLUMNS = tl.constexpr(32)  # share an MXFP4 scale
 
@@ -54,45 +55,46 @@ class Columns(NamedTuple):
 
 
 @triton.constexpr_function
-def _uses_dot_scaled(V: Variant) -> bool:
-    return V.cache == "mxfp4" and V.design == "gfx950" and V.warps == 4 and V.tile >= 32
+def _uses_dot_scaled(V: PortableVariant) -> bool:
+    return V.kv_format == "mxfp4" and V.arch == "gfx950" and V.warps == 4 and V.block_n >= 32 and V.latent == 512
 
 
 @triton.constexpr_function
-def _loads_bytes(V: Variant) -> bool:
+def _loads_bytes(V: PortableVariant) -> bool:
     """Bytes go to the hardware as they are. Words are for shifting, and for NVIDIA, which transposes no bytes."""
-    return _uses_dot_scaled(V) or V.math == "fp8" or (V.has_fp8 and V.design.startswith("gfx"))
+    return _uses_dot_scaled(V) or V.math == "fp8" or (V.has_fp8 and V.arch.startswith("gfx"))
 
 
 @triton.constexpr_function
-def _plane_count(V: Variant) -> int:
+def _plane_count(V: PortableVariant) -> int:
     return 1 if _loads_bytes(V) else V.columns_per_word
 
 
 @triton.constexpr_function
-def upcast_factor(V: Variant) -> float:
+def upcast_factor(V: PortableVariant) -> float:
     """Stored values over widened ones. Moving bits into a wider float leaves the difference of the exponent biases."""
     if _loads_bytes(V) or V.has_fp8:
         return 1.0
-    return {"e4m3fn": 256.0, "e4m3fnuz": 128.0, "mxfp4": 64.0}.get(V.cache, 1.0)
+    return {"e4m3fn": 256.0, "e4m3fnuz": 128.0, "u8": 64.0}.get(V.kv_type, 1.0)
 
 
 @triton.jit
-def _load_runs(start: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, EACH: tl.constexpr) -> tl.tensor:
-    """From each token's start, the elements that hold COUNT columns from FIRST on, EACH columns in one."""
-    return tl.load(start[:, None] + FIRST // EACH + tl.arange(0, COUNT // EACH)[None, :])
+def _load_runs(start: tl.tensor, readable: tl.tensor, COUNT: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    """COUNT elements from each token's start."""
+    pointers = start[:, None] + tl.arange(0, COUNT)[None, :]
+    return tl.load(pointers, mask=readable[:, None], other=0) if V.layout.has_gaps else tl.load(pointers)
 
 
 @triton.jit
 def _shifted_fp8_plane(words: tl.tensor, PLANE: tl.constexpr, KEEPS_NAN: tl.constexpr, V: tl.constexpr) -> tl.tensor:
     """A byte `seeeemmm` becomes the fp16 s0eeeemmm0000000, which is exact for subnormals too, but not for NaN."""
-    if V.design.startswith("sm"):
-        ASSEMBLY: tl.constexpr = _fp8_shift_assembly(PLANE, V.cache, KEEPS_NAN)
+    if V.arch.startswith("sm"):
+        ASSEMBLY: tl.constexpr = _fp8_shift_assembly(PLANE, V.kv_type, KEEPS_NAN)
         return tl.inline_asm_elementwise(ASSEMBLY, "=r,r", [words], tl.float16, True, 2)
     else:
         bits = (words << 8 - 8 * PLANE >> 1) & -0x4080  # 0xbf80
         if KEEPS_NAN:
-            is_nan = (bits & 0x7FFF) == 0x3F80 if V.cache == "e4m3fn" else bits == -0x8000
+            is_nan = (bits & 0x7FFF) == 0x3F80 if V.kv_type == "e4m3fn" else bits == -0x8000
             bits = tl.where(is_nan, 0x7E00, bits)
         return bits.to(tl.float16, bitcast=True)
 
@@ -100,7 +102,9 @@ def _shifted_fp8_plane(words: tl.tensor, PLANE: tl.constexpr, KEEPS_NAN: tl.cons
 @triton.jit
 def _fp8_planes(stored: tl.tensor, ARE_KEYS: tl.constexpr, V: tl.constexpr) -> tl.tuple:
     if _loads_bytes(V):
-        return (stored.to(tl.float8e4b8 if V.cache == "e4m3fnuz" else tl.float8e4nv, bitcast=True).to(V.operand_type),)
+        return (
+            stored.to(tl.float8e4b8 if V.kv_type == "e4m3fnuz" else tl.float8e4nv, bitcast=True).to(V.operand_type),
+        )
     elif V.has_fp8:
         return tl.inline_asm_elementwise(CONVERT_FP8_WORDS, "=r,=r,r", [stored], (tl.float16, tl.float16), True, 2)
     else:  # Every value is a key too, and a NaN score spoils its whole row.
@@ -113,7 +117,7 @@ def _e2m1_plane(words: tl.tensor, factors: tl.tensor, PLANE: tl.constexpr, V: tl
 
     Times 2 ** 120 and the block's scale, that is exact in bf16 for every scale from 1 to 254.
     """
-    if V.design.startswith("sm"):
+    if V.arch.startswith("sm"):
         # Called impure, which keeps the compiler from repeating it for each product.
         operands = [words, factors.to(tl.bfloat16)]
         return tl.inline_asm_elementwise(_e2m1_assembly(PLANE), "=r,r,r", operands, tl.bfloat16, False, 2)
@@ -173,20 +177,26 @@ def _upcast_by_identity(blocks: tl.tensor, scales: tl.tensor, V: tl.constexpr) -
     # This changes nothing, but stops Triton 3.6 from tracing the scales back through the shuffles, where it aborts.
     scales = (scales.to(tl.uint16) << 8 >> 8).to(tl.uint8)
     values = tl.dot_scaled(identity, None, "bf16", blocks.T, scales, "e2m1", fast_math=True).to(V.operand_type)
-    return values.reshape(2, 16, V.tile // 32, 2, 4, 4, 4).permute(2, 5, 3, 6, 0, 4, 1).reshape(V.tile, LATENT // 4)
+    return (
+        values.reshape(2, 16, V.block_n // 32, 2, 4, 4, 4)
+        .permute(2, 5, 3, 6, 0, 4, 1)
+        .reshape(V.block_n, V.latent // 4)
+    )
 
 
 @triton.jit
-def load_columns(
-    start: tl.tensor, scale_start: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, V: tl.constexpr
-) -> Columns:
+def load_columns(tokens: TokenPointers, IS_ROPE: tl.constexpr, V: tl.constexpr) -> Columns:
     """Loads integers even for 16-bit floats: AMD's compiler does not pipeline a tile that feeds both products as is."""
+    COLUMNS: tl.constexpr = V.rope if IS_ROPE else V.latent
+    WORDS: tl.constexpr = COLUMNS // V.columns_per_word
+    start = tokens.rope if IS_ROPE else tokens.latent
     if _loads_bytes(V):
-        stored = _load_runs(start, FIRST, COUNT, V.columns_per_word // 2)
+        stored = _load_runs(start, tokens.readable, 2 * WORDS, V)
     else:
-        stored = _load_runs(start.to(tl.pointer_type(tl.int16)), FIRST, COUNT, V.columns_per_word)
-    if V.cache == "mxfp4":
-        scales = _load_runs(scale_start, FIRST, COUNT, _SCALED_COLUMNS)
+        stored = _load_runs(start.to(tl.pointer_type(tl.int16)), tokens.readable, WORDS, V)
+    if V.kv_format == "mxfp4":
+        scale_start = tokens.scales + (V.latent // _SCALED_COLUMNS if IS_ROPE else 0)
+        scales = _load_runs(scale_start, tokens.readable, COLUMNS // _SCALED_COLUMNS, V)
         return Columns(stored if _uses_dot_scaled(V) else _mxfp4_planes(stored, scales, V), scales)
     else:
         return Columns(stored, ())
@@ -195,21 +205,21 @@ def load_columns(
 @triton.jit
 def _planes_of(columns: Columns, ARE_KEYS: tl.constexpr, V: tl.constexpr) -> tl.tuple:
     """Keys are (columns, tokens), and values (tokens, columns)."""
-    if V.cache == "mxfp4":
+    if V.kv_format == "mxfp4":
         return [plane.T if ARE_KEYS else plane for plane in columns.stored]
     else:
         stored = columns.stored.T if ARE_KEYS else columns.stored
-        if V.is_fp8:
+        if V.kv_format == "fp8":
             return _fp8_planes(stored, ARE_KEYS, V)
         else:
-            return (stored.to(tl.float16 if V.cache == "fp16" else tl.bfloat16, bitcast=True).to(V.operand_type),)
+            return (stored.to(tl.float16 if V.kv_type == "fp16" else tl.bfloat16, bitcast=True).to(V.operand_type),)
 
 
 @triton.jit
 def add_scores(scores: tl.tensor, q: tl.tuple, columns: Columns, V: tl.constexpr) -> tl.tensor:
     if _uses_dot_scaled(V):
         # Fast math may take the NaN scale for infinity. In the latent columns, the identity's zeros make that NaN.
-        IS_LATENT: tl.constexpr = q[0].shape[1] == LATENT
+        IS_LATENT: tl.constexpr = q[0].shape[1] == V.latent
         scores = tl.dot_scaled(q[0], None, "bf16", columns.stored.T, columns.scales, "e2m1", scores, IS_LATENT)
     else:
         keys = _planes_of(columns, True, V)
@@ -221,8 +231,8 @@ def add_scores(scores: tl.tensor, q: tl.tuple, columns: Columns, V: tl.constexpr
 @triton.jit
 def no_values(V: tl.constexpr) -> tl.tuple:
     """The sums that `add_values` starts from."""
-    PLANES: tl.constexpr = 4 if V.cache == "mxfp4" else _plane_count(V)
-    zeros = tl.zeros([tl.constexpr(V.rows), LATENT // PLANES], tl.float32)
+    PLANES: tl.constexpr = 4 if V.kv_format == "mxfp4" else _plane_count(V)
+    zeros = tl.zeros([tl.constexpr(V.block_m), V.latent // PLANES], tl.float32)
     return (zeros, zeros, zeros, zeros)[:PLANES]
 
 
@@ -269,7 +279,7 @@ def join_planes(sums: tl.tuple, V: tl.constexpr) -> tl.tensor:
     if len(sums) == 4:
         joined = tl.interleave(tl.interleave(sums[0], sums[2]), tl.interleave(sums[1], sums[3]))
         if _uses_dot_scaled(V):
-            joined = joined.reshape(V.rows, 2, 4, 16, 4).permute(0, 2, 4, 1, 3).reshape(V.rows, LATENT)
+            joined = joined.reshape(V.block_m, 2, 4, 16, 4).permute(0, 2, 4, 1, 3).reshape(V.block_m, V.latent)
         return joined
     elif len(sums) == 2:
         return tl.interleave(sums[0], sums[1])

@@ -7,18 +7,18 @@ values. So each warp reads a different piece of the tile from shared memory.
 import triton
 import triton.language as tl
 
-from mixed_mla.kernels.common.combine import Sums, clear_merge_descriptor, finish_work_item, merge_described_split
+from mixed_mla.kernels.common.epilogue import begin_program, end_program, finish_softmax, finish_work_item, no_slice
 from mixed_mla.kernels.common.indexing import (
+    load_tensor_scales,
+    load_tile_ids,
     locate_tokens,
-    page_out_of_bounds,
-    pages_of,
     query_pointers,
-    tensor_scale,
     visible_keys,
 )
-from mixed_mla.kernels.common.params import INFINITY, LATENT, ROPE, KernelParams
-from mixed_mla.kernels.common.scheduler import SCAN, WorkItem, next_work_item, offsets_are_uniform, take_share
-from mixed_mla.kernels.common.softmax import LOG2_E, apply_mask, fitting_scales, update_row_max
+from mixed_mla.kernels.common.params import KernelParams
+from mixed_mla.kernels.common.scheduler import WorkItem, first_cursor, next_work_item, split_of
+from mixed_mla.kernels.common.softmax import INFINITY, LOWEST, apply_mask, fitting_scales, update_row_max
+from mixed_mla.kernels.common.tiling import Tiling, keep_one_group, plain_box, store_plain_rows
 from mixed_mla.kernels.portable.dequantize import (
     add_scores,
     add_values,
@@ -30,15 +30,25 @@ from mixed_mla.kernels.portable.dequantize import (
     upcast_factor,
 )
 
-_PAGES_A_STEP = tl.constexpr(1024)
+SCAN = tl.constexpr(512)  # sequences that the scheduler reads at once
+_IDS_A_STEP = tl.constexpr(1024)
+
+
+@triton.jit
+def _load_query(start: tl.tensor, COLUMNS: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    q = tl.load(start[:, None] + tl.arange(0, COLUMNS)[None, :])
+    if V.q_type == "e4m3fn":  # by its bits, as not every GPU has the type: seeeemmm becomes the fp16 s0eeeemmm0000000
+        bits = (q.to(tl.int16) << 8 >> 1) & -0x4080
+        q = tl.where(q & 0x7F == 0x7F, float("nan"), bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0)
+    return q
 
 
 @triton.jit
 def _query_planes(params: KernelParams, work: WorkItem, row: tl.tensor, V: tl.constexpr) -> tl.tuple:
     """Q's latent and rope columns, and what each row must be multiplied by to undo its scaling."""
-    start = query_pointers(params, work, row, V)[:, None]
-    latent = tl.load(start + tl.arange(0, LATENT)[None, :])
-    rope = tl.load(start + LATENT + tl.arange(0, ROPE)[None, :])
+    latent_start, rope_start = query_pointers(params, work, row)
+    latent = _load_query(latent_start, V.latent, V)
+    rope = _load_query(rope_start, V.rope, V) if V.rope else latent
     shrink = tl.full(row.shape, 1.0, tl.float32)
     if V.operand_bits:
         latent, rope = latent.to(tl.float32), rope.to(tl.float32)
@@ -48,80 +58,68 @@ def _query_planes(params: KernelParams, work: WorkItem, row: tl.tensor, V: tl.co
 
 
 @triton.jit
-def _any_page_out_of_bounds(params: KernelParams, work: WorkItem, V: tl.constexpr) -> tl.tensor:
-    out_of_bounds = tl.zeros([_PAGES_A_STEP], tl.int32)
-    last = (work.end - 1) // V.page_size
-    for first in range(work.begin // V.page_size, tl.cdiv(work.end, V.page_size), _PAGES_A_STEP):
-        token = tl.minimum(first + tl.arange(0, _PAGES_A_STEP), last) * V.page_size
-        out_of_bounds |= page_out_of_bounds(params, pages_of(params, work, token, V), V).to(tl.int32)
-    return tl.max(out_of_bounds, 0) > 0
+def _any_out_of_bounds(params: KernelParams, work: WorkItem, V: tl.constexpr) -> tl.tensor:
+    EACH: tl.constexpr = V.page_size if V.layout.has_id_per_page else 1  # tokens an id
+    found = tl.zeros([_IDS_A_STEP], tl.int1)
+    for first in range(work.begin // EACH, tl.cdiv(work.end, EACH), _IDS_A_STEP):
+        token = tl.minimum(first + tl.arange(0, _IDS_A_STEP), (work.end - 1) // EACH) * EACH
+        found |= locate_tokens(params, work, token, V.layout.load_ids(params, work, token, V), V).out_of_bounds
+    return tl.max(found.to(tl.int32), 0) > 0
 
 
 @triton.jit
-def _attend(params: KernelParams, work: WorkItem, score_scale: tl.tensor, V: tl.constexpr) -> Sums:
-    """No load of the cache has a mask, which on AMD would put each behind a branch.
+def _attend(params: KernelParams, work: WorkItem, score_scale: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """acc, row_max and row_sum.
 
-    Instead, page ids are checked beforehand, and a short tile is filled up with its last token, at zero weight.
+    On AMD a mask puts each load behind a branch, so only a layout with gaps has one. Instead, ids are checked
+    beforehand, and a short tile is filled up with its last token, at zero weight.
     """
-    ROWS: tl.constexpr = V.rows
-    TILE: tl.constexpr = V.tile
-    row = tl.arange(0, ROWS)
+    BLOCK_M: tl.constexpr = V.block_m
+    BLOCK_N: tl.constexpr = V.block_n
+    row = tl.arange(0, BLOCK_M)
     q_latent, q_rope, row_scale = _query_planes(params, work, row, V)
     row_scale = (row_scale * (score_scale * upcast_factor(V)))[:, None]
     visible, visible_to_all = visible_keys(params, work, row), visible_keys(params, work, 0)
-    out_of_bounds = _any_page_out_of_bounds(params, work, V) if V.page_size else False
+    out_of_bounds = _any_out_of_bounds(params, work, V) if V.layout.has_ids else False
 
-    row_max = tl.full([ROWS], -INFINITY, tl.float32)
-    sums = tl.zeros([ROWS, TILE], tl.float32)
-    values = no_values(V)
-    for first in range(work.begin, tl.where(out_of_bounds, work.begin, work.end), TILE):
-        token = first + tl.arange(0, TILE)
+    row_max = tl.full([BLOCK_M], -INFINITY, tl.float32)
+    sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    acc = no_values(V)
+    for first in range(work.begin, tl.where(out_of_bounds, work.begin, work.end), BLOCK_N):
+        token = first + tl.arange(0, BLOCK_N)
         read = tl.minimum(token, work.end - 1)
-        page = pages_of(params, work, read if V.page_size % TILE else first, V)  # one id, if the tile is within a page
-        start, scale_start, _ = locate_tokens(params, work, read, page, V)
-        latent = load_columns(start, scale_start, 0, LATENT, V)
-        rope = load_columns(start, scale_start, LATENT, ROPE, V)
-        scores = add_scores(add_scores(tl.zeros_like(sums), q_latent, latent, V), q_rope, rope, V) * row_scale
+        tokens = locate_tokens(params, work, read, load_tile_ids(params, work, first, read, V), V)
+        latent = load_columns(tokens, False, V)
+        scores = add_scores(tl.zeros_like(sums), q_latent, latent, V)
+        if V.rope:
+            scores = add_scores(scores, q_rope, load_columns(tokens, True, V), V)
+        scores *= row_scale
+        if V.layout.has_gaps:
+            scores = tl.where(tokens.readable[None, :], scores, -INFINITY)
         # The branch also hides from AMD's compiler that one product feeds the other. It would divide the rows among
         # the waves for that, and with so few rows every wave would compute the same scores.
-        if first + TILE > visible_to_all:
+        if first + BLOCK_N > visible_to_all:
             scores = apply_mask(scores, token, visible, 1)
         row_max, alpha = update_row_max(scores, row_max, 1)
-        weights = tl.exp2(scores - row_max[:, None])
-        sums = sums * alpha + weights
-        weights = as_operand(weights * V.weight_gain, V)
-        values = add_values([plane * alpha for plane in values], weights, latent, V)
-    total = tl.where(out_of_bounds, float("nan"), tl.sum(sums, 1))
-    return Sums(join_planes(values, V) * upcast_factor(V), row_max, total, row)
-
-
-@triton.jit
-def _write_rows(pointer: tl.tensor, values: tl.tensor, rows: tl.tensor) -> None:
-    row = tl.arange(0, values.shape[0])[:, None]
-    tl.store(pointer + row * LATENT + tl.arange(0, LATENT)[None, :], values, mask=row < rows)
-
-
-@triton.jit
-def _merge_box(PARTS: tl.constexpr, CHUNKS: tl.constexpr) -> tl.tuple:
-    return tl.arange(0, PARTS)[:, None], tl.arange(0, CHUNKS)[None, :], tl.arange(0, 8)[None, None, :]
+        p = tl.exp2(scores - row_max[:, None])
+        sums = sums * alpha + p
+        acc = add_values([plane * alpha for plane in acc], as_operand(p * V.acc_gain, V), latent, V)
+    row_sum = tl.where(out_of_bounds, float("nan"), tl.sum(sums, 1))
+    return join_planes(acc, V) * upcast_factor(V), tl.maximum(row_max, LOWEST), row_sum
 
 
 @triton.jit
 def portable_kernel(params: KernelParams, V: tl.constexpr) -> None:
-    if V.unless_uniform:
-        if offsets_are_uniform(params, tl.arange(0, SCAN)):
-            return
-    if V.merge == "launch":
-        clear_merge_descriptor(params, V)
-    kv_scale = tensor_scale(params, V)
-    at = take_share(params, tl.arange(0, SCAN), V)
+    begin_program(params, V)
+    score_scale, value_scale = load_tensor_scales(params, V)
+    at, last = first_cursor(params, tl.arange(0, SCAN), V), no_slice()
     while at.unit < at.stop:
         work, at = next_work_item(params, at, V)
         if work.rows > 0:
-            sums = _attend(params, work, kv_scale * (params.sm_scale * LOG2_E), V)
-            finish_work_item(params, work, at.tiles_per_program, sums, kv_scale, _write_rows, _merge_box, V)
-
-
-@triton.jit
-def merge_kernel(params: KernelParams, V: tl.constexpr) -> None:
-    merge_described_split(params, tensor_scale(params, V), _merge_box, V)
+            acc, row_max, row_sum = _attend(params, work, score_scale, V)
+            split, row = split_of(work, V), tl.arange(0, acc.shape[0])
+            values = acc * finish_softmax(params, work, split, row, row_max, row_sum, value_scale, V)[:, None]
+            last = finish_work_item(
+                params, work, split, values, value_scale, Tiling(store_plain_rows, plain_box, keep_one_group), V
+            )
+    end_program(params, last, V)

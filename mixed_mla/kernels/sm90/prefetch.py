@@ -1,14 +1,11 @@
-"""Hopper: hints to the L2 cache. None of them can change a result."""
-
-import math
+"""Hints to the L2 cache. None of them can change a result."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mixed_mla.kernels.common.indexing import locate_tokens, pages_of
-from mixed_mla.kernels.common.params import LATENT, ROPE, KernelParams
-from mixed_mla.kernels.common.scheduler import Span, WorkItem, uniform_share
-from mixed_mla.kernels.sm90.ring import TILE
+from mixed_mla.kernels.common.params import KernelParams
+from mixed_mla.kernels.common.scheduler import uniform_start
+from mixed_mla.kernels.sm90.pipeline import TILE
 
 # On an H100, evict-first speeds a read of 38 MB up by 13% and one of 151 MB by 6%, and slows one of 1.2 GB by 4%.
 _EVICT_FIRST_BYTES = gl.constexpr(256 << 20)
@@ -21,17 +18,11 @@ def _usual_policy() -> gl.tensor:
 
 
 @gluon.jit
-def eviction_policy(tiles_per_program: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    """A cache that is read once should not push all else out of L2. Lanes, though, share their tiles through it."""
+def eviction_policy(quota: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    """A cache that is read once should not push all else out of L2. M blocks, though, share their tiles through it."""
     first = gl.inline_asm_elementwise(_NEW_POLICY + "evict_first.b64 $0;", "=l", [], gl.int64, is_pure=True, pack=1)
-    is_small = tiles_per_program * gl.num_programs(1) <= _EVICT_FIRST_BYTES // (TILE * V.token_bytes)
-    return gl.where(is_small, first, _usual_policy()) if V.m_blocks == 1 else _usual_policy()
-
-
-@gluon.constexpr_function
-def _dense_tokens(page_size: int) -> int:
-    """The runs of a tile that no page boundary cuts are this long."""
-    return math.gcd(page_size, TILE.value)
+    is_small = quota * gl.num_programs(1) <= _EVICT_FIRST_BYTES // (TILE * V.row_bytes)
+    return gl.where(is_small & (gl.num_programs(0) == 1), first, _usual_policy())
 
 
 @gluon.jit
@@ -48,25 +39,36 @@ def _prefetch(start: gl.tensor, size: gl.tensor, policy: gl.tensor) -> None:
 
 
 @gluon.jit
-def prefetch_first_tile(params: KernelParams, V: gl.constexpr) -> None:
-    """Starts on the Q and the tile that a uniform batch would need first, while memory waits for the real lengths."""
-    at = uniform_share(params)
-    begin = (at.unit - at.sequence_unit) * TILE
-    thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-    if (at.unit < at.stop) & (gl.program_id(0) == 0) & (params.token_stride == V.token_bytes):
-        q_stride = params.heads * (LATENT + ROPE)
-        is_dense = (params.q_head_stride == LATENT + ROPE) & (params.q_token_stride == q_stride)
-        if V.page_size:
-            is_dense &= params.q_batch_stride == params.q_len * q_stride
-        first_query = params.q + (at.sequence * params.q_len).to(gl.int64) * q_stride
-        _prefetch(first_query, gl.where(is_dense & (thread == 0), q_stride * 2, 0), _usual_policy())
+def _prefetch_lines(vector: gl.tensor, last: gl.tensor) -> None:
+    entry = gl.minimum(gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) % 32 * 16, last)
+    gl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [vector + entry], gl.int32, is_pure=False, pack=1)
 
-        end = gl.minimum(begin + TILE, params.kv_len)
-        work = WorkItem(
-            at.sequence, Span(0, 0, at.sequence * params.kv_len, params.kv_len, True), 0, 0, begin, end, 0, 0
-        )
-        RUN: gl.constexpr = _dense_tokens(V.page_size)
-        token = begin + (thread % 32 * 4 + thread // 32) * RUN  # spread over the warps, which ask one lane at a time
-        start, _, readable = locate_tokens(params, work, token, pages_of(params, work, token, V), V)
-        size = gl.where(readable, gl.minimum(end - token, RUN) * V.token_bytes, 0)
-        _prefetch(start, size, eviction_policy(at.tiles_per_program, V))
+
+@gluon.jit
+def prefetch_offsets(params: KernelParams, V: gl.constexpr) -> None:
+    """Those of the first 500 sequences, while the roles are starting."""
+    if V.qo_indptr_type != "":
+        _prefetch_lines(params.qo_indptr, params.batch)
+    if V.kv_indptr_type != "":
+        _prefetch_lines(params.kv_indptr, params.batch)
+    if V.kv_lens_type != "":
+        _prefetch_lines(params.kv_lens, gl.maximum(params.batch - 1, 0))
+
+
+@gluon.jit
+def prefetch_first_tile(params: KernelParams, V: gl.constexpr) -> None:
+    """Starts on the Q and the tile that a uniform ragged batch would need first, while the real lengths are loading."""
+    if not V.layout.has_ids:
+        sequence, sequence_unit = uniform_start(params)
+        first = (gl.program_id(1) * params.uniform_quota - sequence_unit) * TILE
+        if (sequence < params.batch) & (gl.program_id(0) == 0) & (params.page_stride == V.row_bytes):
+            thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+            tile = params.kv + (sequence * params.uniform_kv_len + first).to(gl.int64) * V.row_bytes
+            size = gl.minimum(params.uniform_kv_len - first, TILE) * V.row_bytes
+            _prefetch(tile, gl.where(thread == 0, size, 0), eviction_policy(params.uniform_quota, V))
+
+            # Only where Q is dense, as the competition's is.
+            q = params.q + (sequence * params.q_len).to(gl.int64) * params.q_token_stride
+            is_dense = (params.q_head_stride == V.latent + V.rope) & (params.q_rope_offset > 0) & (params.q_len > 0)
+            size = params.heads * ((V.latent + V.rope) * (1 if V.q_type == "e4m3fn" else 2))
+            _prefetch(q, gl.where(is_dense & (params.q_sequence_skip == 0) & (thread == 32), size, 0), _usual_policy())

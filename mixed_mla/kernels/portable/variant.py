@@ -1,0 +1,83 @@
+"""The portable loop's settings, and the arithmetic that it takes on each architecture."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import torch
+import triton.language as tl
+
+from mixed_mla.kernels.blocking import query_rows
+from mixed_mla.kernels.common.variant import Variant
+from mixed_mla.problem import Problem
+from mixed_mla.rows import TritonRow
+
+
+def _has_fp8(arch: str, kv_type: str) -> bool:
+    if kv_type == "e4m3fnuz":
+        return arch == "gfx942"
+    return kv_type == "e4m3fn" and (arch == "gfx950" or (arch.startswith("sm") and int(arch[2:]) >= 89))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PortableVariant(Variant):
+    row_type: ClassVar[type] = TritonRow
+
+    @classmethod
+    def unsupported_reason(cls, problem: Problem, row: TritonRow) -> str | None:
+        arch = problem.device.arch
+        kv_type = "e4m3fnuz" if problem.tensors.kv.dtype == torch.float8_e4m3fnuz else "e4m3fn"
+        if problem.kv_format == "fp8_ds_mla":
+            return "the portable loop does not read fp8_ds_mla"
+        if row.math == "fp8" and not (_has_fp8(arch, kv_type) or (arch, kv_type) == ("cpu", "e4m3fn")):
+            return f'math="fp8" needs hardware that multiplies {kv_type}, got {arch}'
+        if row.merge == "wait" and problem.device.is_amd:
+            return f'merge="wait" is untested on AMD GPUs; use "last" or "launch" on {arch}'
+        return None
+
+    @classmethod
+    def configure(cls, problem: Problem, row: TritonRow, inputs: dict[str, Any]) -> Self:
+        arch, has_ids = problem.device.arch, problem.kv_layout != "ragged"
+        block_n = min(row.tile, 64) if has_ids and problem.device.is_amd else row.tile  # ids take registers
+        # Elsewhere the loop would spill on 32 rows, so it takes more m blocks, which share tiles through the caches.
+        has_room = arch == "cpu" or (arch, inputs["kv_type"], has_ids) == ("gfx950", "e4m3fn", False) and block_n <= 64
+        block_m = 32 if has_room and query_rows(problem) > 16 else 16
+        settings: dict[str, Any] = {"warps": row.warps, "stages": row.stages, "merge": row.merge, "math": row.math}
+        return cls(**inputs, block_m=block_m, block_n=block_n, **settings)
+
+    def kernel(self) -> Any:
+        from mixed_mla.kernels.portable.loop import portable_kernel
+
+        return portable_kernel
+
+    def compile_options(self) -> dict[str, Any]:
+        options = super().compile_options()
+        if self.layout.has_ids:
+            options["num_stages"] = 2 * self.stages - 1  # Triton gives half of the steps ahead to the ids
+        if self.arch.startswith("gfx"):
+            # Only FP8 products on a small tile fit in half the registers, so one program loads while another computes.
+            is_small = self.math == "fp8" and self.block_m * self.block_n <= 1024 and not self.layout.has_ids
+            options |= {"matrix_instr_nonkdim": 16, "waves_per_eu": 2 if is_small and self.arch == "gfx950" else 0}
+        return options
+
+    @property
+    def has_fp8(self) -> bool:
+        """Whether the hardware converts and multiplies this cache's kind of FP8."""
+        return _has_fp8(self.arch, self.kv_type)
+
+    @property
+    def operand_type(self) -> tl.dtype:
+        """What Q, the cache and p are multiplied as. The interpreter cannot multiply bf16."""
+        if self.math == "fp8":
+            return tl.float8e4b8 if self.kv_type == "e4m3fnuz" else tl.float8e4nv
+        if self.kv_type == "fp16" or (self.kv_format == "fp8" and not (self.arch == "gfx950" and self.has_fp8)):
+            return tl.float16
+        return tl.float32 if self.arch == "cpu" else tl.bfloat16
+
+    @property
+    def operand_bits(self) -> int:
+        """Q and p are scaled up to 2 ** this, to use a narrow type's range; 0 if it needs no scaling."""
+        return 7 if self.math == "fp8" else 15 if self.operand_type == tl.float16 else 0
+
+    @property
+    def acc_gain(self) -> float:
+        return 2.0**self.operand_bits

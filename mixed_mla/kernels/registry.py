@@ -1,0 +1,7 @@
+"""Every main loop. A bundle leaves out those of other architectures."""
+
+from mixed_mla.kernels.common.variant import Variant
+from mixed_mla.kernels.portable.variant import PortableVariant
+from mixed_mla.kernels.sm90.variant import HopperVariant
+
+MAIN_LOOPS: tuple[type[Variant], ...] = (HopperVariant, PortableVariant)
