@@ -2,26 +2,29 @@
 
 import argparse
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import triton
 
-from mixed_mla.backends.triton_backend import variants_for
 from mixed_mla.device import KNOWN_DEVICES, DeviceInfo
-from mixed_mla.formats.registry import COMPETITION_FORMATS
-from mixed_mla.heuristics.defaults import default_row, guard_row
-from mixed_mla.kernels.common.params import Variant
-from mixed_mla.problem import Shape
-from mixed_mla.rows import AiterRow, HopperRow, Row, TritonRow, table_name_for
-from mixed_mla.runtime.dispatch import preferred_backend
-from mixed_mla.runtime.meta import meta_problem
-from mixed_mla_cli.compiler.machine_code import SHARED_BYTES, BuildError, MachineCode, build
+from mixed_mla.formats.registry import COMPETITION_FORMATS, KV_FORMATS
+from mixed_mla.kernels.common.variant import Variant
+from mixed_mla.problem import Problem, Shape
+from mixed_mla.rows import AiterRow, Row, table_name_for
+from mixed_mla.runtime.dispatch import unsupported_reason
+from mixed_mla.runtime.meta import competition_row
+from mixed_mla.runtime.precompile import variants_of
+from mixed_mla.runtime.tables import Tables
+from mixed_mla_cli.compiler.executed import TOKENS, instructions_for_tokens, instructions_to_combine
+from mixed_mla_cli.compiler.machine_code import BuildError, MachineCode, build_all
+from mixed_mla_cli.console import Column, Table, progress
+from mixed_mla_cli.emulator import TARGETS as EMULATED_TARGETS
 from mixed_mla_cli.errors import CommandError
 from mixed_mla_cli.project import load_project
-from mixed_mla_cli.workloads import RANKED_SHAPES, parse_workload
+from mixed_mla_cli.tables import format_row
+from mixed_mla_cli.workloads import RANKED_SHAPES, parse_workloads
 
 _MAX_VARIANTS = 4  # the runner takes 30-60 s to compile each, and ends a run after 900 s
 _QUANTISER_KERNELS = 2  # one finds Q's peak, and one rounds Q to FP8 for aiter
@@ -30,101 +33,93 @@ _QUANTISER_KERNELS = 2  # one finds Q's peak, and one rounds Q to FP8 for aiter
 class Choice(NamedTuple):
     """What one shape runs."""
 
-    shape: Shape
-    row: TritonRow | HopperRow  # when the Triton backend is forced
-    is_listed: bool
+    problem: Problem
+    listed: Row | None
+    forced: Row  # with the Triton backend forced
     unforced: Row
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.problem.shape[:2]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", required=True, choices=tuple(SHARED_BYTES), help="the architecture to compile for")
-    parser.add_argument("--kv-format", choices=COMPETITION_FORMATS, help="read this cache for every shape")
+    parser.add_argument("--target", required=True, choices=tuple(KNOWN_DEVICES), help="the architecture to compile for")
+    parser.add_argument("--kv-format", choices=KV_FORMATS, help="read this cache for every shape")
     parser.add_argument("--dir", type=Path, help="the folder with submission.py and configs.py (default: this one)")
 
 
-def choose_rows(table: Mapping[tuple[int, int], Row], kv_format: str | None, device_info: DeviceInfo) -> list[Choice]:
-    """For the leaderboard's shapes and any others in the table."""
-    ranked = {parse_workload(text).shape[:2] for text in RANKED_SHAPES.split(",")}
+def choose_rows(tables: Tables, kv_format: str | None, device: DeviceInfo) -> list[Choice]:
+    """For the leaderboard's shapes and any others in the device's table."""
+    table = tables.get(table_name_for(device, tuple(tables)) or "", {})
     choices = []
-    for key in sorted(ranked | set(table)):
-        shape, listed = Shape(*key), table.get(key)
-        backend = listed.backend if listed else preferred_backend(device_info)
-        cache = kv_format or (listed.kv_format if listed else "fp8")
-        if listed and listed.kv_format != cache:
-            listed = None
-        problem = meta_problem(shape, cache, device_info)
-        row = listed if listed and backend == "triton" else default_row("triton", problem)
-        assert isinstance(row, (TritonRow, HopperRow))
-        falls_back = backend == "aiter" and cache == "mxfp4"
-        unforced = row if falls_back else listed or default_row(backend, problem)
-        choices.append(Choice(shape, row, row is listed, unforced))
+    for key in sorted({workload.shape[:2] for workload in parse_workloads(RANKED_SHAPES)} | set(table)):
+        try:
+            problem, forced = competition_row(Shape(*key), device, tables, "triton", kv_format)
+        except ValueError as error:
+            raise CommandError(f"{key}: {error}") from error
+        unforced = competition_row(Shape(*key), device, tables, None, kv_format)[1]
+        choices.append(Choice(problem, table.get(key), forced, unforced))
     return choices
 
 
-def variants_of(row: Row, shape: Shape, device_info: DeviceInfo) -> tuple[Variant, ...]:
-    """An aiter row has one too: the launch that follows it, to redo a batch that was not uniform."""
-    if isinstance(row, AiterRow):
-        guard = guard_row(meta_problem(shape, row.kv_format, device_info))
-        return tuple(replace(variant, unless_uniform=True) for variant in variants_for(guard, shape, device_info))
-    return variants_for(row, shape, device_info) if isinstance(row, (TritonRow, HopperRow)) else ()
-
-
-def _title(variant: Variant) -> str:
-    if variant.kernel == "merge":
-        return f"second launch, {variant.cache}"
-    settings = f"tile {variant.tile}, {variant.warps} warps, {variant.stages} stages, {variant.math} math"
-    role = "aiter's guard" if variant.unless_uniform else f"{variant.kernel} loop"
-    return f"{role}, {variant.cache}, {settings}, merge {variant.merge}"
-
-
-def _refusal(variant: Variant) -> str | None:
-    """What the backend would refuse to launch, though it may compile."""
-    if variant.kernel == "hopper" and variant.arch != "sm90":
-        return "a HopperRow needs sm90"
-    if variant.merge == "wait" and variant.arch.startswith("gfx"):
-        return 'merge="wait" needs an NVIDIA GPU'
-    if variant.math == "fp8" and not variant.has_fp8:
-        return f'math="fp8" needs hardware that multiplies {variant.cache}'
-    return None
+def _print_choice(choice: Choice, numbers: dict[Variant, int]) -> bool:
+    """Whether the table's row, if it is a Triton one of this format, can run."""
+    problem, listed, row, _ = choice
+    kernels = " ".join(f"[{numbers[variant]}]" for variant in variants_of(problem, row))
+    print(f"{choice.key}: {format_row(row)},  # {'table' if row is listed else 'heuristic'} {kernels}")
+    if listed and (listed.backend, listed.kv_format) == ("triton", problem.kv_format) and row is not listed:
+        print(f"    FAILED: the table's {format_row(listed)} cannot run: {unsupported_reason(problem, listed)}")
+        return False
+    return True
 
 
 def _counted(counts: Counter[str]) -> str:
     return ", ".join(f"{count} x {name}" for name, count in counts.most_common()) or "none"
 
 
-def _describe(code: MachineCode, variant: Variant) -> dict[str, object]:
-    facts = {
-        "registers": code.registers,
-        "spills": f"{code.spilled_bytes} bytes a thread, which will be slow" if code.spilled_bytes else "none",
-        "shared memory": f"{code.shared_bytes / 1024:.1f} of {SHARED_BYTES[variant.arch] // 1024} KiB",
-        "occupancy": f"{code.residents} x {variant.warps} warps a processor",
-    }
-    if code.loop_length:
-        loads = sorted(code.load_bytes.items(), reverse=True)
-        facts |= {
-            "tile loop": f"{code.loop_length} instructions",
-            "matrix": _counted(code.matrix),
-            "conversions": _counted(code.conversions),
-            "transposing reads": _counted(code.transposing_reads),
-            "cache loads": ", ".join(f"{count} x {width} bytes" for width, count in loads),
-        }
+def _describe(code: MachineCode, variant: Variant) -> list[tuple[str, object]]:
+    facts = [
+        ("registers", code.registers),
+        ("spills", f"{code.spilled_bytes} bytes a thread, which will be slow" if code.spilled_bytes else "none"),
+        ("shared memory", f"{code.shared_bytes / 1024:.1f} of {KNOWN_DEVICES[variant.arch].shared_bytes // 1024} KiB"),
+        ("occupancy", f"{code.residents} x {code.warps} warps a processor"),
+    ]
+    for loop in code.loops:
+        length = f"{loop.length} instructions, or {loop.length * TOKENS / variant.block_n:.0f} for {TOKENS} tokens"
+        facts.append(("tile loop", length))
+        kinds = loop.matrix, loop.conversions, loop.transposing_reads, loop.loads
+        names = "  matrix", "  conversions", "  transposing reads", "  cache loads"
+        facts += [(name, _counted(counts)) for name, counts in zip(names, kinds, strict=True) if counts]
     return facts
 
 
-def _report(variant: Variant) -> bool:
+def _print_variant(number: int, variant: Variant, code: MachineCode | BuildError) -> bool:
     """Whether it builds and fits."""
-    try:
-        if refusal := _refusal(variant):
-            raise BuildError(refusal)
-        code = build(variant)
-    except BuildError as error:
-        print(f"    FAILED: does not build: {error}")
+    title = f"{variant.kernel().__name__}, {variant.kv_format}"
+    if isinstance(code, BuildError) or code.loops:
+        title += f", tile {variant.block_n}, {variant.stages} stages, {variant.math} math, merge {variant.merge}"
+    print(f"\n[{number}] {title}")
+    if isinstance(code, BuildError):
+        print(f"    FAILED: does not build: {code}")
         return False
-    for name, value in _describe(code, variant).items():
-        print(f"    {name:<18} {value}")
+    for name, value in _describe(code, variant):
+        print(f"    {name:<20} {value}")
     if not code.residents:
         print("    FAILED: does not fit; take a smaller tile or fewer stages")
     return code.residents > 0
+
+
+def _print_executed(choices: list[Choice]) -> None:
+    print("\nInstructions that the busiest wave runs, counted in the emulator:")
+    table = Table(Column("shape", 12), Column(f"for {TOKENS} tokens", 0, "right"), Column("to combine", 0, "right"))
+    in_loop: dict[Variant, int] = {}
+    with progress("emulating", len(choices)) as advance:
+        for choice in choices:
+            variant = variants_of(choice.problem, choice.forced)[0]
+            in_loop[variant] = in_loop.get(variant) or instructions_for_tokens(choice.forced)
+            table.add_row(choice.key, in_loop[variant], instructions_to_combine(choice.problem.shape, choice.forced))
+            advance()
 
 
 def _print_count(command: str, variants: Iterable[Variant], others: int = 0) -> None:
@@ -138,28 +133,28 @@ def _print_count(command: str, variants: Iterable[Variant], others: int = 0) -> 
 def run(args: argparse.Namespace) -> int:
     if triton.knobs.runtime.interpret:
         raise CommandError("expected TRITON_INTERPRET to be unset, since the interpreter compiles nothing; it is set")
-    device_info, project = KNOWN_DEVICES[args.target], load_project(args.dir)
-    tables = project.configs.TABLES
-    choices = choose_rows(tables.get(table_name_for(device_info, tuple(tables)), {}), args.kv_format, device_info)
-    forced = [variant for choice in choices for variant in variants_of(choice.row, choice.shape, device_info)]
-    unforced = [variant for choice in choices for variant in variants_of(choice.unforced, choice.shape, device_info)]
+    device, project = KNOWN_DEVICES[args.target], load_project(args.dir)
+    choices = choose_rows(project.configs.TABLES, args.kv_format, device)
+    forced = [variant for choice in choices for variant in variants_of(choice.problem, choice.forced)]
+    unforced = [variant for choice in choices for variant in variants_of(choice.problem, choice.unforced)]
     numbers = {variant: number for number, variant in enumerate(dict.fromkeys(forced + unforced), 1)}
 
-    print(
-        f"Table: {project.table_path}\nTarget: {device_info.arch} ({device_info.name}), Triton {triton.__version__}\n"
-    )
-    for shape, row, is_listed, _ in choices:
-        kernels = " ".join(f"[{numbers[variant]}]" for variant in variants_of(row, shape, device_info))
-        print(f"{shape[:2]}: {row},  # {'table' if is_listed else 'rule'} {kernels}")
-    failures = 0
-    for variant, number in numbers.items():
-        print(f"\n[{number}] {_title(variant)}", flush=True)
-        failures += not _report(variant)
+    print(f"{project.origin}\nTarget: {device.arch} ({device.name}), Triton {triton.__version__}\n")
+    bad_rows = sum(not _print_choice(choice, numbers) for choice in choices)
+    with progress(f"compiling {len(numbers)} variants", None):
+        built = build_all(numbers)
+    bad_variants = sum(not _print_variant(numbers[variant], variant, code) for variant, code in built.items())
+    if args.target in EMULATED_TARGETS and not bad_variants:
+        _print_executed(choices)
 
     print()
     bundle = "bundle" + (f" --kv-format {args.kv_format}" if args.kv_format else "")
-    quantises = any(isinstance(row, AiterRow) and row.q_format == "fp8" for *_, row in choices)
-    _print_count(bundle, unforced, _QUANTISER_KERNELS * quantises)
-    _print_count(f"{bundle} --backend triton", forced)
-    print(f"FAILED: {failures} of {len(numbers)} variants" if failures else "Every variant builds and fits.")
-    return 1 if failures else 0
+    quantises = any(isinstance(choice.unforced, AiterRow) and choice.unforced.q_format == "fp8" for choice in choices)
+    if args.kv_format in (None, *COMPETITION_FORMATS):
+        _print_count(bundle, unforced, _QUANTISER_KERNELS * quantises)
+        _print_count(f"{bundle} --backend triton", forced)
+    if bad_rows or bad_variants:
+        print(f"FAILED: {bad_rows} of {len(choices)} rows, and {bad_variants} of {len(numbers)} variants")
+        return 1
+    print("Every variant builds and fits.")
+    return 0
