@@ -1,55 +1,145 @@
-"""What the Hopper loop's inline assembly takes for granted of the compiler. No GPU is needed."""
+"""The Hopper loop: on an sm90 GPU if there is one, and otherwise from its PTX on the CPU."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
+import torch
+from cases import assert_correct, make_case, poison, same_bits
+from conftest import HAS_GPU
+from ptx.hopper import EmulatedHopper
 
-pytest.importorskip("triton")
-backend = pytest.importorskip("mixed_mla.backends.triton_backend")
+from mixed_mla import HopperRow, quantize_fp8
+from mixed_mla.backends.triton_backend import triton_plan
+from mixed_mla.device import KNOWN_DEVICES, describe_device
+from mixed_mla.kernels.compiling import compile_variant
+from mixed_mla.kernels.sm90.variant import HopperVariant
+from mixed_mla.problem import Shape
+from mixed_mla.runtime.meta import meta_problem
+from mixed_mla_cli.compiler.machine_code import disassemble_cubin
 
-VARIANTS = [
-    {"cache": "e4m3fn"},
-    {"cache": "mxfp4", "rows": 32, "m_blocks": 2, "page_size": 1},  # the smallest ring beside the largest other buffers
-    {"cache": "bf16", "q_type": "fp16", "rows": 32, "page_size": 64},
-]
+IS_SM90 = HAS_GPU and describe_device(torch.device("cuda", 0)).arch == "sm90"
+DEVICE = "cuda" if IS_SM90 else "cpu"
+FP8 = torch.float8_e4m3fn
+pytestmark = pytest.mark.gpu if IS_SM90 else pytest.mark.compiled
+on_hardware = pytest.mark.skipif(not IS_SM90, reason="needs an sm90 GPU")
+emulated = pytest.mark.skipif(IS_SM90, reason="steers the emulator")
 
 
-def check_compiled(settings):
-    from triton._C.libtriton import ir, nvidia, passes
+@pytest.fixture(autouse=True)
+def emulator(monkeypatch):
+    return None if IS_SM90 else EmulatedHopper(monkeypatch, processors=9)
 
-    from mixed_mla.kernels.common.params import Variant
-    from mixed_mla.kernels.compiling import compile_variant
-    from mixed_mla.kernels.planning import hopper_shared_bytes
 
-    variant = Variant("hopper", "sm90", merge="wait", **settings)
+def paged_case(kv_lens, **options):
+    return make_case(kv_lens, **{"page_size": 64, "device": DEVICE, **options})
+
+
+def check(case, programs, bound=0.005, **settings):
+    out, lse = case.run(HopperRow(programs=programs, **settings))
+    assert_correct(case, out, lse, bound)
+    return out
+
+
+# Between them, each format with a narrow and a wide block, and each layout and form of Q.
+VARIANTS = {
+    "fp8": {},
+    "fp8-32-ragged": {"heads": 9, "q_lens": [3, 1, 8, 2], "page_size": None, "sinks": True},
+    "fp8-wide": {"heads": 37, "q_lens": 3},
+    "fp8-q": {"q_dtype": FP8, "layout": "page_list", "page_size": 1, "causal": False, "q_lens": 2, "heads": 8},
+    "fp8-q-wide": {"q_dtype": FP8, "heads": 64, "q_pair": True},
+    "256+32": {"widths": (256, 32), "page_size": 5, "kv_pair": True, "index_dtype": torch.int64},
+    "fp16": {"kv_format": "bf16", "kv_dtype": torch.float16, "q_dtype": torch.float16, "widths": (512, 0)},
+    "bf16-wide": {"kv_format": "bf16", "heads": 64},
+    "mxfp4": {"kv_format": "mxfp4", "page_size": 16},
+    "mxfp4-wide": {"kv_format": "mxfp4", "heads": 64, "page_size": None},
+    "656": {"kv_format": "fp8_ds_mla", "layout": "topk", "topk_lens": True, "rope_gain": 9},
+    "656-wide": {"kv_format": "fp8_ds_mla", "layout": "topk", "heads": 64, "page_padding": 48},
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_variant_goes_round_its_ring_and_across_sequences(variant):
+    case = paged_case([600, 0, 70, 130], **VARIANTS[variant])
+    for programs in (3, 132) if IS_SM90 else (3,):
+        check(case, programs)
+
+
+def test_q_rounded_to_fp8():
+    check(paged_case([200, 3], q_gain=1.0), 2, bound=0.05, math="fp8")
+
+
+def test_more_work_items_than_their_ring_holds_and_more_sequences_than_are_read_at_once():
+    check(paged_case([300, *[3, 0, 65] * 45], heads=2), 2)
+
+
+def test_a_bad_page_or_a_live_nan_spoils_its_sequence_alone():
+    case = paged_case([200, 70, 70, 0], q_lens=2, heads=8)
+    poison(case, case.slots(1)[3:4])
+    case.index[0][0, 3] = -1  # which only the second query would see
+    case.q[3] = float("nan")
+    assert check(case, 3).isnan().flatten(1).all(1).tolist() == [True, True, False, False]
+
+
+def test_scores_that_keep_rising():
+    """The loop puts off rescaling. Here each head's scores climb at its own rate, from far below to far above that."""
+    case = paged_case([640], kv_format="bf16", q_gain=0.1, margin=0)
+    case.kv.view(-1, 576)[case.slots(0), 575] = torch.linspace(-6, 6, 640).to(case.kv)
+    case.q[..., 575] = 24 * 1.5 ** torch.arange(-2, 14)
+    (case.kv, case.kv_scale), case.kv_format = quantize_fp8(case.kv), "fp8"
+    for heads in (4, 8, 16):  # a rescale for one row is a rescale for all
+        check(replace(case, q=case.q[:, :, :heads]), 1)
+
+
+@pytest.mark.parametrize("gain", [1e-30, 1e12])
+def test_q_far_outside_the_range_of_fp16(gain):
+    check(paged_case([200], q_gain=gain), 2)
+
+
+def test_656_byte_rows_whose_scales_differ_widely():
+    """The tokens with the largest values get the least weight, so that neither kind may be flushed to zero."""
+    case = paged_case([150], **VARIANTS["656"])
+    rows, slots = case.kv.view(torch.uint8).view(-1, 656), case.slots(0)
+    for some, gain, rope in ((slots[::2], 2.0**30, -1.0), (slots[1::2], 2.0**-10, 0.0)):
+        scales = rows[some, 512:528].view(torch.float32) * gain
+        rows[some, 512:] = torch.cat(
+            [scales.view(torch.uint8), scales.new_full((len(some), 64), rope).bfloat16().view(torch.uint8)], 1
+        )
+    case.q[..., :512], case.q[..., 512:] = 0, 10.5
+    check(case, 1)
+
+
+@pytest.mark.parametrize("programs", [2, 3, 5, 9, *([13, 24, 50, 112, 132] if IS_SM90 else [])])
+def test_each_merge_size(programs):
+    check(paged_case([64 * programs]), programs)
+    if IS_SM90:
+        check(paged_case([9000, 1, 700], heads=37, q_lens=3), programs)
+
+
+@emulated
+@pytest.mark.parametrize("kv_lens", [[64 * 9], [64 * 9 - 5, 64 * 9 + 7]], ids=["one-split", "two"])
+def test_programs_that_cannot_all_run_at_once_give_the_same_bits_and_leave_no_tag(emulator, kv_lens):
+    case = paged_case(kv_lens)
+    expected = check(case, 9)
+    for emulator.resident in (1, 4, 8):
+        assert same_bits(check(case, 9), expected)
+    assert not any((slots >> 32 == 0x7FFF7FB5).any() for slots in emulator.sync_slots)
+
+
+@on_hardware
+def test_more_programs_than_the_gpu_holds_give_the_same_bits_each_time(monkeypatch):
+    monkeypatch.setattr(HopperVariant, "max_programs", lambda variant, device: 256)
+    case = paged_case([64 * 512])
+    expected = check(case, 256)
+    assert all(same_bits(case.run(HopperRow(programs=256))[0], expected) for _ in range(20))
+
+
+@emulated
+@pytest.mark.parametrize(("kv_format", "heads"), [("fp8", 16), ("bf16", 64)])
+def test_the_machine_code_is_legal_and_fits(kv_format, heads):
+    problem = meta_problem(Shape(4, 1024, heads), kv_format, KNOWN_DEVICES["sm90"], kv_layout="paged", page_size=64)
+    variant = triton_plan(problem, HopperRow(kv_format=kv_format, programs=132)).variants[0]
     kernel = compile_variant(variant)
-    assert kernel.metadata.shared + 1024 <= hopper_shared_bytes(variant)
-
-    context = ir.context()
-    ir.load_dialects(context)
-    nvidia.load_dialects(context)
-    module = ir.parse_mlir_module(kernel.metadata_group["hopper_kernel.ttgir"], context)
-    allocation = ir.pass_manager(context)
-    passes.convert.add_scf_to_cf(allocation)
-    nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(allocation, 90, 87)
-    allocation.run(module, "allocate")
-    ring_offsets = re.findall(r"local_alloc .*offset = (\d+).*memdesc<18x64x", str(module))
-    assert ring_offsets == ["0"], "the copies expect the ring at the start of shared memory"
-
-    copies = re.findall(r"LDGSTS.*desc\[UR(\d+)\]", kernel.asm["sass"])
+    assert kernel.metadata.shared <= variant.shared_bytes <= problem.device.shared_bytes
+    copies = re.findall(r"LDGSTS.*desc\[UR(\d+)\]", disassemble_cubin(kernel.asm["cubin"]))
     assert copies and all(int(register) % 2 == 0 for register in copies), "an odd descriptor is an illegal instruction"
-
-
-@pytest.mark.skipif(not backend.HAS_HOPPER_GLUON, reason="the Hopper loop is for Triton 3.6 and 3.7")
-@pytest.mark.parametrize("settings", VARIANTS, ids=lambda settings: settings["cache"])
-def test_the_ring_is_where_the_copies_put_it_and_they_are_encoded_legally(settings):
-    """In a process of its own, since one that interprets kernels cannot compile them."""
-    here = Path(__file__).parent
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join([str(here), *sys.path])}
-    program = f"from test_sm90 import check_compiled; check_compiled({settings})"
-    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-2000:]
