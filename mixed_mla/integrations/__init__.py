@@ -1,0 +1,1 @@
+"""Thin adapters to other projects. Each is imported only by those who use it."""
