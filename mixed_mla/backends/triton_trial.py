@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mixed_mla.heuristics.defaults import portable_row_for
+from mixed_mla.heuristics.portable import portable_row_for
 from mixed_mla.kernels.common.variant import Variant
 from mixed_mla.problem import Launch, Problem, Shape, Tensors
 from mixed_mla.rows import Row

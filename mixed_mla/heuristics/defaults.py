@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from mixed_mla.heuristics.aiter import candidate_aiter_rows, default_aiter_row
-from mixed_mla.heuristics.portable import candidate_portable_rows, portable_row
+from mixed_mla.heuristics.portable import candidate_portable_rows, portable_row_for
 from mixed_mla.heuristics.sm90 import hopper_rows
 from mixed_mla.problem import Problem
 from mixed_mla.rows import Row, TorchRow, TritonRow
@@ -14,18 +14,12 @@ _CHIP_ROWS: dict[str, Callable[[Problem], Sequence[Row]]] = {"sm90": hopper_rows
 
 
 def default_row(backend: str, problem: Problem) -> Row:
-    facts = problem.kv_format, problem.shape, problem.device
     if backend == "aiter":
-        return default_aiter_row(*facts)
+        return default_aiter_row(problem.kv_format, problem.shape, problem.device)
     if backend == "torch":
         return TorchRow(kv_format=problem.kv_format)
     chip_rows = _CHIP_ROWS.get(problem.device.arch)
-    return chip_rows(problem)[0] if chip_rows else portable_row(*facts)
-
-
-def portable_row_for(problem: Problem) -> TritonRow:
-    """What stands in for a Triton row that cannot run."""
-    return portable_row(problem.kv_format, problem.shape, problem.device)
+    return chip_rows(problem)[0] if chip_rows else portable_row_for(problem)
 
 
 def guard_row(problem: Problem) -> TritonRow:
@@ -35,12 +29,11 @@ def guard_row(problem: Problem) -> TritonRow:
 
 def candidate_rows(backend: str, problem: Problem) -> list[Row]:
     """The likeliest come first, in case time runs out."""
-    facts = problem.kv_format, problem.shape, problem.device
     rows = [default_row(backend, problem)]
     if backend == "aiter":
-        rows += candidate_aiter_rows(*facts)
+        rows += candidate_aiter_rows(problem.kv_format, problem.shape, problem.device)
     elif backend == "triton" and problem.device.arch in _CHIP_ROWS:
-        rows += [*_CHIP_ROWS[problem.device.arch](problem), portable_row(*facts)]
+        rows += [*_CHIP_ROWS[problem.device.arch](problem), portable_row_for(problem)]
     elif backend == "triton":
-        rows += candidate_portable_rows(*facts)
+        rows += candidate_portable_rows(problem)
     return list(dict.fromkeys(rows))

@@ -10,7 +10,8 @@ import torch
 from mixed_mla.backends.aiter_backend import aiter_unsupported_reason, bind_aiter
 from mixed_mla.backends.torch_backend import bind_torch, torch_unsupported_reason
 from mixed_mla.device import DeviceInfo
-from mixed_mla.heuristics.defaults import default_row, guard_row, portable_row_for
+from mixed_mla.heuristics.defaults import default_row, guard_row
+from mixed_mla.heuristics.portable import portable_row_for
 from mixed_mla.problem import Launch, Problem, Tensors, Widths
 from mixed_mla.rows import BACKENDS, Row, check_row
 

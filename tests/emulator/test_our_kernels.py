@@ -24,15 +24,8 @@ def assert_correct_when_emulated(case, row=None, bound=0.005, **schedule):
     assert_correct(case, *results, bound)
 
 
-def layouts_and_formats():
-    missing = pytest.mark.xfail(reason="the Triton kernels do not take it, so torch runs", strict=False)
-    for layout in LAYOUTS:
-        for kv_format in KV_FORMATS:
-            is_missing = layout in ("page_list", "topk") or kv_format == "fp8_ds_mla"
-            yield pytest.param(layout, kv_format, marks=[missing] * is_missing)
-
-
-@pytest.mark.parametrize(("layout", "kv_format"), list(layouts_and_formats()))
+@pytest.mark.parametrize("kv_format", KV_FORMATS)
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_default_row(layout, kv_format):
     page_size = {"ragged": None, "paged": 64}.get(layout, 1)
     assert_correct_when_emulated(make_case(LENGTHS, kv_format=kv_format, layout=layout, page_size=page_size))

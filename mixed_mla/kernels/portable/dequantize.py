@@ -1,10 +1,10 @@
 """The portable loop: each cache format as operands for the matrix units.
 
-A tile is loaded as integers, and widened once for each product. Widening 16-bit words that hold n columns each gives n
-planes, of which plane i has columns i, i + n, and so on. Q and the sums of values are split to match.
-"""
+A tile is loaded as integers, and upcast once for each product. Upcasting 16-bit words that hold n columns each gives n
+planes, of which plane i has columns i, i + n, and so on. Q and acc are split to match.
 
-from typing import Any, NamedTuple
+The latent columns may come in groups, each multiplied apart. fp8_ds_mla has four, whose scales join the scores and p.
+"""
 
 import triton
 import triton.language as tl
@@ -15,11 +15,15 @@ from mixed_mla.kernels.portable.variant import PortableVariant
 
 _SCALED_COLUMNS = tl.constexpr(32)  # share an MXFP4 scale
 
-# Takes two words in a register, and turns bytes (a b) (c d) into the fp16 pairs (a c) and (b d).
-CONVERT_FP8_WORDS = tl.constexpr(
-    "{ .reg .b16 x, y; .reg .b32 w; prmt.b32 w, $2, 0, 0x3120; mov.b32 {x, y}, w;"
-    " cvt.rn.f16x2.e4m3x2 $0, x; cvt.rn.f16x2.e4m3x2 $1, y; }"
-)
+
+@triton.constexpr_function
+def _fp8_convert_assembly(plane: int) -> str:
+    """Takes two words in a register, and turns bytes (a b) (c d) into the fp16 pair (a c) or (b d).
+
+    ptxas shares the permute. Given one block with both results, Triton 3.8 sends the second through shared memory.
+    """
+    code = f"prmt.b32 w, $1, 0, 0x3120; mov.b32 {{x, y}}, w; cvt.rn.f16x2.e4m3x2 $0, {'xy'[plane]};"
+    return "{ .reg .b16 x, y; .reg .b32 w; " + code + " }"
 
 
 @triton.constexpr_function
@@ -47,13 +51,6 @@ def _e2m1_assembly(plane: int) -> str:
     )
 
 
-class Columns(NamedTuple):
-    """The latent or the rope columns of a tile."""
-
-    stored: Any  # (tokens, bytes or words); MXFP4 words take so long to widen that their planes are kept instead
-    scales: Any  # (tokens, blocks) bytes; only MXFP4 has any
-
-
 @triton.constexpr_function
 def _uses_dot_scaled(V: PortableVariant) -> bool:
     return V.kv_format == "mxfp4" and V.arch == "gfx950" and V.warps == 4 and V.block_n >= 32 and V.latent == 512
@@ -66,35 +63,48 @@ def _loads_bytes(V: PortableVariant) -> bool:
 
 
 @triton.constexpr_function
-def _plane_count(V: PortableVariant) -> int:
-    return 1 if _loads_bytes(V) else V.columns_per_word
+def _plane_count(V: PortableVariant, is_rope: bool = False) -> int:
+    return 1 if _loads_bytes(V) or (is_rope and V.has_row_scales) else V.columns_per_word
 
 
 @triton.constexpr_function
 def upcast_factor(V: PortableVariant) -> float:
-    """Stored values over widened ones. Moving bits into a wider float leaves the difference of the exponent biases."""
+    """Stored values over upcast ones. Moving bits into a wider float leaves the difference of the exponent biases."""
     if _loads_bytes(V) or V.has_fp8:
         return 1.0
-    return {"e4m3fn": 256.0, "e4m3fnuz": 128.0, "u8": 64.0}.get(V.kv_type, 1.0)
+    return {"e4m3fn": 256.0, "e4m3fnuz": 128.0, "u8": 64.0}.get(V.element_type, 1.0)
+
+
+@triton.constexpr_function
+def rope_copies(V: PortableVariant) -> int:
+    """`tl.dot` sums at least 16 terms, so narrower planes are repeated, and Q's are divided to match."""
+    return max(16 * _plane_count(V, True) // V.rope, 1)
 
 
 @triton.jit
-def _load_runs(start: tl.tensor, readable: tl.tensor, COUNT: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+def _load_if(pointers: tl.tensor, readable: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return tl.load(pointers, mask=readable, other=0) if V.layout.has_gaps else tl.load(pointers)
+
+
+@triton.jit
+def _load_runs(
+    start: tl.tensor, readable: tl.tensor, COUNT: tl.constexpr, COPIES: tl.constexpr, V: tl.constexpr
+) -> tl.tensor:
     """COUNT elements from each token's start."""
-    pointers = start[:, None] + tl.arange(0, COUNT)[None, :]
-    return tl.load(pointers, mask=readable[:, None], other=0) if V.layout.has_gaps else tl.load(pointers)
+    offsets = tl.arange(0, COUNT) if COPIES == 1 else tl.arange(0, COUNT * COPIES) % COUNT
+    return _load_if(start[:, None] + offsets[None, :], readable[:, None], V)
 
 
 @triton.jit
 def _shifted_fp8_plane(words: tl.tensor, PLANE: tl.constexpr, KEEPS_NAN: tl.constexpr, V: tl.constexpr) -> tl.tensor:
     """A byte `seeeemmm` becomes the fp16 s0eeeemmm0000000, which is exact for subnormals too, but not for NaN."""
-    if V.arch.startswith("sm"):
-        ASSEMBLY: tl.constexpr = _fp8_shift_assembly(PLANE, V.kv_type, KEEPS_NAN)
+    if V.sm:
+        ASSEMBLY: tl.constexpr = _fp8_shift_assembly(PLANE, V.element_type, KEEPS_NAN)
         return tl.inline_asm_elementwise(ASSEMBLY, "=r,r", [words], tl.float16, True, 2)
     else:
         bits = (words << 8 - 8 * PLANE >> 1) & -0x4080  # 0xbf80
         if KEEPS_NAN:
-            is_nan = (bits & 0x7FFF) == 0x3F80 if V.kv_type == "e4m3fn" else bits == -0x8000
+            is_nan = (bits & 0x7FFF) == 0x3F80 if V.element_type == "e4m3fn" else bits == -0x8000
             bits = tl.where(is_nan, 0x7E00, bits)
         return bits.to(tl.float16, bitcast=True)
 
@@ -106,7 +116,10 @@ def _fp8_planes(stored: tl.tensor, ARE_KEYS: tl.constexpr, V: tl.constexpr) -> t
             stored.to(tl.float8e4b8 if V.kv_type == "e4m3fnuz" else tl.float8e4nv, bitcast=True).to(V.operand_type),
         )
     elif V.has_fp8:
-        return tl.inline_asm_elementwise(CONVERT_FP8_WORDS, "=r,=r,r", [stored], (tl.float16, tl.float16), True, 2)
+        return (
+            tl.inline_asm_elementwise(_fp8_convert_assembly(0), "=r,r", [stored], tl.float16, True, 2),
+            tl.inline_asm_elementwise(_fp8_convert_assembly(1), "=r,r", [stored], tl.float16, True, 2),
+        )
     else:  # Every value is a key too, and a NaN score spoils its whole row.
         return _shifted_fp8_plane(stored, 0, ARE_KEYS, V), _shifted_fp8_plane(stored, 1, ARE_KEYS, V)
 
@@ -117,7 +130,7 @@ def _e2m1_plane(words: tl.tensor, factors: tl.tensor, PLANE: tl.constexpr, V: tl
 
     Times 2 ** 120 and the block's scale, that is exact in bf16 for every scale from 1 to 254.
     """
-    if V.arch.startswith("sm"):
+    if V.sm >= 80:
         # Called impure, which keeps the compiler from repeating it for each product.
         operands = [words, factors.to(tl.bfloat16)]
         return tl.inline_asm_elementwise(_e2m1_assembly(PLANE), "=r,r,r", operands, tl.bfloat16, False, 2)
@@ -125,7 +138,9 @@ def _e2m1_plane(words: tl.tensor, factors: tl.tensor, PLANE: tl.constexpr, V: tl
         nibble = words.to(tl.int32) >> 4 * PLANE
         bits = (nibble << 28 & -0x80000000) | (nibble << 22 & 0x01C00000)
         values = bits.to(tl.float32, bitcast=True) * 2.0**120 * factors
-        return values if V.arch == "cpu" else values.to(tl.bfloat16, fp_downcast_rounding="rtz")  # the cheap way
+        return (
+            values if V.operand_type == tl.float32 else values.to(tl.bfloat16, fp_downcast_rounding="rtz")
+        )  # the cheap way
 
 
 @triton.jit
@@ -185,44 +200,54 @@ def _upcast_by_identity(blocks: tl.tensor, scales: tl.tensor, V: tl.constexpr) -
 
 
 @triton.jit
-def load_columns(tokens: TokenPointers, IS_ROPE: tl.constexpr, V: tl.constexpr) -> Columns:
-    """Loads integers even for 16-bit floats: AMD's compiler does not pipeline a tile that feeds both products as is."""
-    COLUMNS: tl.constexpr = V.rope if IS_ROPE else V.latent
-    WORDS: tl.constexpr = COLUMNS // V.columns_per_word
-    start = tokens.rope if IS_ROPE else tokens.latent
-    if _loads_bytes(V):
-        stored = _load_runs(start, tokens.readable, 2 * WORDS, V)
+def load_columns(tokens: TokenPointers, GROUP: tl.constexpr, V: tl.constexpr) -> tl.tuple:
+    """A group's (tokens, bytes or words) and its scales. The rope columns count as the group after the last.
+
+    MXFP4 words take so long to upcast that their planes are returned instead.
+    Loads integers even for 16-bit floats: AMD's compiler does not pipeline a tile that feeds both products as is.
+    """
+    IS_ROPE: tl.constexpr = GROUP == V.groups
+    COLUMNS: tl.constexpr = V.rope if IS_ROPE else V.latent // V.groups
+    BYTES: tl.constexpr = V.rope_bytes if IS_ROPE else 2 * COLUMNS // V.columns_per_word
+    COPIES: tl.constexpr = rope_copies(V) if IS_ROPE else 1
+    start = tokens.rope if IS_ROPE else tokens.latent + GROUP * BYTES
+    if _loads_bytes(V) and not (IS_ROPE and V.has_row_scales):
+        stored = _load_runs(start, tokens.readable, BYTES, COPIES, V)
     else:
-        stored = _load_runs(start.to(tl.pointer_type(tl.int16)), tokens.readable, WORDS, V)
+        stored = _load_runs(start.to(tl.pointer_type(tl.int16)), tokens.readable, BYTES // 2, COPIES, V)
     if V.kv_format == "mxfp4":
-        scale_start = tokens.scales + (V.latent // _SCALED_COLUMNS if IS_ROPE else 0)
-        scales = _load_runs(scale_start, tokens.readable, COLUMNS // _SCALED_COLUMNS, V)
-        return Columns(stored if _uses_dot_scaled(V) else _mxfp4_planes(stored, scales, V), scales)
+        scale_start = tokens.scales + GROUP * (V.latent // V.groups // _SCALED_COLUMNS)
+        scales = _load_runs(scale_start, tokens.readable, COLUMNS // _SCALED_COLUMNS, COPIES, V)
+        return stored if _uses_dot_scaled(V) else _mxfp4_planes(stored, scales, V), scales
+    elif V.has_row_scales and not IS_ROPE:
+        scale_start = (tokens.latent + V.latent).to(tl.pointer_type(tl.float32))
+        return stored, _load_if(scale_start + GROUP, tokens.readable, V)
     else:
-        return Columns(stored, ())
+        return stored, 0
 
 
 @triton.jit
-def _planes_of(columns: Columns, ARE_KEYS: tl.constexpr, V: tl.constexpr) -> tl.tuple:
+def _planes_of(stored: tl.tensor, IS_ROPE: tl.constexpr, ARE_KEYS: tl.constexpr, V: tl.constexpr) -> tl.tuple:
     """Keys are (columns, tokens), and values (tokens, columns)."""
     if V.kv_format == "mxfp4":
-        return [plane.T if ARE_KEYS else plane for plane in columns.stored]
+        return [plane.T if ARE_KEYS else plane for plane in stored]
     else:
-        stored = columns.stored.T if ARE_KEYS else columns.stored
-        if V.kv_format == "fp8":
+        stored = stored.T if ARE_KEYS else stored
+        if V.kv_format == "fp8" or (V.has_row_scales and not IS_ROPE):
             return _fp8_planes(stored, ARE_KEYS, V)
         else:
-            return (stored.to(tl.float16 if V.kv_type == "fp16" else tl.bfloat16, bitcast=True).to(V.operand_type),)
+            return (stored.to(tl.float16 if V.kv_type == "fp16" else tl.bfloat16, bitcast=True).to(V.rope_type),)
 
 
 @triton.jit
-def add_scores(scores: tl.tensor, q: tl.tuple, columns: Columns, V: tl.constexpr) -> tl.tensor:
+def add_scores(
+    scores: tl.tensor, q: tl.tuple, stored: tl.tensor, scales: tl.tensor, IS_ROPE: tl.constexpr, V: tl.constexpr
+) -> tl.tensor:
     if _uses_dot_scaled(V):
         # Fast math may take the NaN scale for infinity. In the latent columns, the identity's zeros make that NaN.
-        IS_LATENT: tl.constexpr = q[0].shape[1] == V.latent
-        scores = tl.dot_scaled(q[0], None, "bf16", columns.stored.T, columns.scales, "e2m1", scores, IS_LATENT)
+        scores = tl.dot_scaled(q[0], None, "bf16", stored.T, scales, "e2m1", scores, not IS_ROPE)
     else:
-        keys = _planes_of(columns, True, V)
+        keys = _planes_of(stored, IS_ROPE, True, V)
         for plane in tl.static_range(len(keys)):
             scores = tl.dot(q[plane], keys[plane], scores)
     return scores
@@ -230,23 +255,26 @@ def add_scores(scores: tl.tensor, q: tl.tuple, columns: Columns, V: tl.constexpr
 
 @triton.jit
 def no_values(V: tl.constexpr) -> tl.tuple:
-    """The sums that `add_values` starts from."""
+    """The acc that `add_values` starts from."""
     PLANES: tl.constexpr = 4 if V.kv_format == "mxfp4" else _plane_count(V)
-    zeros = tl.zeros([tl.constexpr(V.block_m), V.latent // PLANES], tl.float32)
+    zeros = tl.zeros([tl.constexpr(V.block_m), V.latent // V.groups // PLANES], tl.float32)
     return (zeros, zeros, zeros, zeros)[:PLANES]
 
 
 @triton.jit
-def add_values(sums: tl.tuple, weights: tl.tensor, columns: Columns, V: tl.constexpr) -> tl.tuple:
+def add_values(
+    acc: tl.tuple, alpha: tl.tensor, p: tl.tensor, stored: tl.tensor, scales: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
     added: tl.tuple = ()
+    p = as_operand(p * V.acc_gain, V.operand_type, V)
     if _uses_dot_scaled(V):
-        blocks, scales = _deal_blocks(columns.stored), _deal_blocks(columns.scales)
+        blocks, scales = _deal_blocks(stored), _deal_blocks(scales)
         for lot in tl.static_range(4):  # all at once would not fit in the registers
-            added += (tl.dot(weights, _upcast_by_identity(blocks[lot], scales[lot], V), sums[lot]),)
+            added += (tl.dot(p, _upcast_by_identity(blocks[lot], scales[lot], V), acc[lot] * alpha),)
     else:
-        values = _planes_of(columns, False, V)
+        values = _planes_of(stored, False, False, V)
         for plane in tl.static_range(len(values)):
-            added += (tl.dot(weights, values[plane], sums[plane]),)
+            added += (tl.dot(p, values[plane], acc[plane] * alpha),)
     return added
 
 
@@ -257,31 +285,39 @@ def round_for_fp8(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def as_operand(values: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def as_operand(values: tl.tensor, TYPE: tl.constexpr, V: tl.constexpr) -> tl.tensor:
     if V.math == "fp8" and V.arch == "cpu":
         values = round_for_fp8(values)
-    return values.to(V.operand_type)
+    return values.to(TYPE)
 
 
 @triton.jit
-def split_planes(q: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    if _plane_count(V) == 4:
+def split_planes(q: tl.tensor, IS_ROPE: tl.constexpr, V: tl.constexpr) -> tl.tuple:
+    q = as_operand(q, V.rope_type if IS_ROPE else V.operand_type, V)
+    if _plane_count(V, IS_ROPE) == 4:
         return _in_four(q)
-    elif _plane_count(V) == 2:
+    elif _plane_count(V, IS_ROPE) == 2:
         return _in_two(q)
     else:
         return (q,)
 
 
 @triton.jit
-def join_planes(sums: tl.tuple, V: tl.constexpr) -> tl.tensor:
-    """What `add_values` added up, as (rows, 512) in the cache's order."""
-    if len(sums) == 4:
-        joined = tl.interleave(tl.interleave(sums[0], sums[2]), tl.interleave(sums[1], sums[3]))
-        if _uses_dot_scaled(V):
-            joined = joined.reshape(V.block_m, 2, 4, 16, 4).permute(0, 2, 4, 1, 3).reshape(V.block_m, V.latent)
-        return joined
-    elif len(sums) == 2:
-        return tl.interleave(sums[0], sums[1])
+def _interleave(parts: tl.tuple) -> tl.tensor:
+    if len(parts) == 4:
+        return tl.interleave(tl.interleave(parts[0], parts[2]), tl.interleave(parts[1], parts[3]))
+    elif len(parts) == 2:
+        return tl.interleave(parts[0], parts[1])
     else:
-        return sums[0]
+        return parts[0]
+
+
+@triton.jit
+def join_planes(acc: tl.tuple, V: tl.constexpr) -> tl.tensor:
+    """What `add_values` added up for each group, as (rows, latent) in the cache's order."""
+    joined = _interleave([_interleave(planes) for planes in acc])
+    if _uses_dot_scaled(V):
+        joined = joined.reshape(V.block_m, 2, 4, 16, 4).permute(0, 2, 4, 1, 3)
+    elif V.groups > 1:
+        joined = joined.reshape(V.block_m, V.latent // V.groups, V.groups).permute(0, 2, 1)
+    return joined.reshape(V.block_m, V.latent) * upcast_factor(V)

@@ -17,44 +17,60 @@ from mixed_mla.kernels.common.indexing import (
 )
 from mixed_mla.kernels.common.params import KernelParams
 from mixed_mla.kernels.common.scheduler import WorkItem, first_cursor, next_work_item, split_of
-from mixed_mla.kernels.common.softmax import INFINITY, LOWEST, apply_mask, fitting_scales, update_row_max
+from mixed_mla.kernels.common.softmax import INFINITY, LOWEST, apply_mask, exponent_of, fitting_scales, update_row_max
 from mixed_mla.kernels.common.tiling import Tiling, keep_one_group, plain_box, store_plain_rows
 from mixed_mla.kernels.portable.dequantize import (
     add_scores,
     add_values,
-    as_operand,
     join_planes,
     load_columns,
     no_values,
+    rope_copies,
     split_planes,
     upcast_factor,
 )
 
 SCAN = tl.constexpr(512)  # sequences that the scheduler reads at once
 _IDS_A_STEP = tl.constexpr(1024)
+_SCALE_FLOOR = tl.constexpr(2.0**-80)  # keeps row_sum, which is divided by it, within float32
 
 
 @triton.jit
-def _load_query(start: tl.tensor, COLUMNS: tl.constexpr, V: tl.constexpr) -> tl.tensor:
-    q = tl.load(start[:, None] + tl.arange(0, COLUMNS)[None, :])
+def load_query(pointers: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """As float32."""
+    q = tl.load(pointers)
     if V.q_type == "e4m3fn":  # by its bits, as not every GPU has the type: seeeemmm becomes the fp16 s0eeeemmm0000000
         bits = (q.to(tl.int16) << 8 >> 1) & -0x4080
         q = tl.where(q & 0x7F == 0x7F, float("nan"), bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0)
-    return q
+    return q.to(tl.float32)
+
+
+@triton.jit
+def _maximum_of(parts: tl.tuple) -> tl.tensor:
+    largest = parts[0]
+    for i in tl.static_range(1, len(parts)):
+        largest = tl.maximum(largest, parts[i])
+    return largest
 
 
 @triton.jit
 def _query_planes(params: KernelParams, work: WorkItem, row: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """Q's latent and rope columns, and what each row must be multiplied by to undo its scaling."""
+    """Each group of Q's latent columns, then its rope columns; and what undoes each row's scaling."""
     latent_start, rope_start = query_pointers(params, work, row)
-    latent = _load_query(latent_start, V.latent, V)
-    rope = _load_query(rope_start, V.rope, V) if V.rope else latent
-    shrink = tl.full(row.shape, 1.0, tl.float32)
+    WIDTH: tl.constexpr = V.latent // V.groups
+    parts: tl.tuple = ()
+    for group in tl.static_range(tl.constexpr(V.groups)):
+        parts += (load_query(latent_start[:, None] + (group * WIDTH + tl.arange(0, WIDTH))[None, :], V),)
+    if V.rope:
+        column = tl.arange(0, V.rope) if rope_copies(V) == 1 else tl.arange(0, V.rope * rope_copies(V)) % V.rope
+        parts += (load_query(rope_start[:, None] + column[None, :], V) * (1.0 / rope_copies(V)),)
+    grow, shrink = tl.full(row.shape, 1.0, tl.float32), tl.full(row.shape, 1.0, tl.float32)
     if V.operand_bits:
-        latent, rope = latent.to(tl.float32), rope.to(tl.float32)
-        grow, shrink = fitting_scales(tl.maximum(tl.max(tl.abs(latent), 1), tl.max(tl.abs(rope), 1)), V.operand_bits)
-        latent, rope = latent * grow[:, None], rope * grow[:, None]
-    return split_planes(as_operand(latent, V), V), split_planes(as_operand(rope, V), V), shrink
+        grow, shrink = fitting_scales(_maximum_of([tl.max(tl.abs(part), 1) for part in parts]), V.operand_bits)
+    planes: tl.tuple = ()
+    for group in tl.static_range(len(parts)):
+        planes += (split_planes(parts[group] * grow[:, None], group == V.groups, V),)
+    return planes, shrink
 
 
 @triton.jit
@@ -77,23 +93,35 @@ def _attend(params: KernelParams, work: WorkItem, score_scale: tl.tensor, V: tl.
     BLOCK_M: tl.constexpr = V.block_m
     BLOCK_N: tl.constexpr = V.block_n
     row = tl.arange(0, BLOCK_M)
-    q_latent, q_rope, row_scale = _query_planes(params, work, row, V)
-    row_scale = (row_scale * (score_scale * upcast_factor(V)))[:, None]
+    q, row_scale = _query_planes(params, work, row, V)
+    row_scale = (row_scale * (score_scale * (1.0 if V.has_row_scales else upcast_factor(V))))[:, None]
     visible, visible_to_all = visible_keys(params, work, row), visible_keys(params, work, 0)
     out_of_bounds = _any_out_of_bounds(params, work, V) if V.layout.has_ids else False
 
     row_max = tl.full([BLOCK_M], -INFINITY, tl.float32)
     sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    acc = no_values(V)
+    acc = [no_values(V) for _ in q[: V.groups]]
     for first in range(work.begin, tl.where(out_of_bounds, work.begin, work.end), BLOCK_N):
         token = first + tl.arange(0, BLOCK_N)
         read = tl.minimum(token, work.end - 1)
         tokens = locate_tokens(params, work, read, load_tile_ids(params, work, first, read, V), V)
-        latent = load_columns(tokens, False, V)
-        scores = add_scores(tl.zeros_like(sums), q_latent, latent, V)
-        if V.rope:
-            scores = add_scores(scores, q_rope, load_columns(tokens, True, V), V)
+        scores = tl.zeros_like(sums)
+        stored: tl.tuple = ()
+        scales: tl.tuple = ()
+        for group in tl.static_range(len(q)):
+            columns, scale = load_columns(tokens, group, V)
+            stored, scales = stored + (columns,), scales + (scale,)
+            if V.has_row_scales and group < V.groups:
+                unscaled = add_scores(tl.zeros_like(sums), q[group], columns, scale, False, V)
+                scores += unscaled * (scale * upcast_factor(V))[None, :]
+            else:
+                scores = add_scores(scores, q[group], columns, scale, group == V.groups, V)
         scores *= row_scale
+        if V.has_row_scales:
+            # p times a scale must fit fp16. So each token's scales are brought under 1, and its score makes up for it.
+            largest = _maximum_of([tl.abs(each) for each in scales[: V.groups]])
+            grow, shrink = fitting_scales(tl.maximum(largest, _SCALE_FLOOR), 0)
+            scores += (exponent_of(shrink) - 127).to(tl.float32)[None, :]
         if V.layout.has_gaps:
             scores = tl.where(tokens.readable[None, :], scores, -INFINITY)
         # The branch also hides from AMD's compiler that one product feeds the other. It would divide the rows among
@@ -102,10 +130,14 @@ def _attend(params: KernelParams, work: WorkItem, score_scale: tl.tensor, V: tl.
             scores = apply_mask(scores, token, visible, 1)
         row_max, alpha = update_row_max(scores, row_max, 1)
         p = tl.exp2(scores - row_max[:, None])
-        sums = sums * alpha + p
-        acc = add_values([plane * alpha for plane in acc], as_operand(p * V.acc_gain, V), latent, V)
+        sums = sums * alpha + (p * grow[None, :] if V.has_row_scales else p)
+        added: tl.tuple = ()
+        for group in tl.static_range(tl.constexpr(V.groups)):
+            scaled = p * (scales[group] * grow)[None, :] if V.has_row_scales else p
+            added += (add_values(acc[group], alpha, scaled, stored[group], scales[group], V),)
+        acc = added
     row_sum = tl.where(out_of_bounds, float("nan"), tl.sum(sums, 1))
-    return join_planes(acc, V) * upcast_factor(V), tl.maximum(row_max, LOWEST), row_sum
+    return join_planes(acc, V), tl.maximum(row_max, LOWEST), row_sum
 
 
 @triton.jit

@@ -26,10 +26,10 @@ class PortableVariant(Variant):
     def unsupported_reason(cls, problem: Problem, row: TritonRow) -> str | None:
         arch = problem.device.arch
         kv_type = "e4m3fnuz" if problem.tensors.kv.dtype == torch.float8_e4m3fnuz else "e4m3fn"
-        if problem.kv_format == "fp8_ds_mla":
-            return "the portable loop does not read fp8_ds_mla"
         if row.math == "fp8" and not (_has_fp8(arch, kv_type) or (arch, kv_type) == ("cpu", "e4m3fn")):
             return f'math="fp8" needs hardware that multiplies {kv_type}, got {arch}'
+        if arch == "sm75" and problem.kv_format == "mxfp4":
+            return "MXFP4 needs 72 KiB of shared memory before sm80, and an sm75 GPU has 64"
         if row.merge == "wait" and problem.device.is_amd:
             return f'merge="wait" is untested on AMD GPUs; use "last" or "launch" on {arch}'
         return None
@@ -54,24 +54,51 @@ class PortableVariant(Variant):
         if self.layout.has_ids:
             options["num_stages"] = 2 * self.stages - 1  # Triton gives half of the steps ahead to the ids
         if self.arch.startswith("gfx"):
-            # Only FP8 products on a small tile fit in half the registers, so one program loads while another computes.
-            is_small = self.math == "fp8" and self.block_m * self.block_n <= 1024 and not self.layout.has_ids
-            options |= {"matrix_instr_nonkdim": 16, "waves_per_eu": 2 if is_small and self.arch == "gfx950" else 0}
+            options["matrix_instr_nonkdim"] = 16
         return options
+
+    @property
+    def sm(self) -> int:
+        """NVIDIA's compute capability, or 0."""
+        return int(self.arch[2:]) if self.arch.startswith("sm") else 0
+
+    @property
+    def has_row_scales(self) -> bool:
+        """A float32 for each group of a token's latent columns."""
+        return self.kv_format == "fp8_ds_mla"
+
+    @property
+    def groups(self) -> int:
+        """Of latent columns. Before sm80, operands pass through shared memory as float32, and all would not fit."""
+        return 4 if self.has_row_scales or 0 < self.sm < 80 else 1
+
+    @property
+    def element_type(self) -> str:
+        """Of the latent columns."""
+        return "e4m3fn" if self.has_row_scales else self.kv_type
 
     @property
     def has_fp8(self) -> bool:
         """Whether the hardware converts and multiplies this cache's kind of FP8."""
-        return _has_fp8(self.arch, self.kv_type)
+        return _has_fp8(self.arch, self.element_type)
 
     @property
     def operand_type(self) -> tl.dtype:
-        """What Q, the cache and p are multiplied as. The interpreter cannot multiply bf16."""
+        """What Q, the cache and p are multiplied as."""
         if self.math == "fp8":
             return tl.float8e4b8 if self.kv_type == "e4m3fnuz" else tl.float8e4nv
-        if self.kv_type == "fp16" or (self.kv_format == "fp8" and not (self.arch == "gfx950" and self.has_fp8)):
+        if self.kv_type == "fp16" or ("e4m3" in self.element_type and not (self.arch == "gfx950" and self.has_fp8)):
             return tl.float16
-        return tl.float32 if self.arch == "cpu" else tl.bfloat16
+        return self.wide_type
+
+    @property
+    def wide_type(self) -> tl.dtype:
+        """With bf16's range. The interpreter cannot multiply that, nor GPUs before sm80 convert to it."""
+        return tl.float32 if self.arch == "cpu" or 0 < self.sm < 80 else tl.bfloat16
+
+    @property
+    def rope_type(self) -> tl.dtype:
+        return self.wide_type if self.has_row_scales else self.operand_type
 
     @property
     def operand_bits(self) -> int:

@@ -7,12 +7,14 @@ columns, so that gives as many planes, each with the shape and layout of the wor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mixed_mla.kernels.portable.dequantize import CONVERT_FP8_WORDS
-
 # A register holds bytes a b c d. For keys, any order of columns will do if Q has it too: (a b) and (c d).
 # For values, a b are one token's and c d the next one's, so CONVERT_FP8_WORDS pairs them by column instead.
 _FP8_KEYS = gl.constexpr(
     "{ .reg .b16 x, y; mov.b32 {x, y}, $2; cvt.rn.f16x2.e4m3x2 $0, x; cvt.rn.f16x2.e4m3x2 $1, y; }"
+)
+CONVERT_FP8_WORDS = gl.constexpr(
+    "{ .reg .b16 x, y; .reg .b32 w; prmt.b32 w, $2, 0, 0x3120; mov.b32 {x, y}, w;"
+    " cvt.rn.f16x2.e4m3x2 $0, x; cvt.rn.f16x2.e4m3x2 $1, y; }"
 )
 # One multiplication copies a nibble `seem` to bits 15-12 and 9-6. Masked to s000000eem000000, it is the bf16 of the
 # value times 2 ** -126, subnormals too, and the block's factor brings it back.

@@ -1,0 +1,20 @@
+"""Who combines the partials of a split sequence."""
+
+from mixed_mla.kernels.blocking import query_rows
+from mixed_mla.problem import Problem
+
+_FEW_PARTIALS = 4  # one program combines this many sooner than a second launch starts
+_SHORT_RUN = 1024  # tokens a processor, up to which a second launch adds more than a twentieth to the time
+
+
+def merge_for(problem: Problem, programs: int) -> str:
+    """The host cannot see a long sequence among short ones, whose many partials "last" would leave to one program.
+
+    So a second launch is taken wherever it costs little, and "last" only if the mean length is known to be short.
+    """
+    blocks = problem.shape.batch * -(-query_rows(problem) // 16)
+    if blocks * problem.shape.kv_len > _SHORT_RUN * problem.device.processors:
+        return "launch"
+    if problem.kv_layout == "ragged" and programs < (_FEW_PARTIALS + 1) * blocks:
+        return "last"
+    return "wait" if problem.device.arch.startswith("sm") else "launch"
