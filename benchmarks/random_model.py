@@ -16,8 +16,10 @@ YARN = {
 }
 
 
-def random_model(model_type: str = "deepseek_v3", layers: int = 2, heads: int = 16, **changes: Any) -> Any:
-    """In float32, with no experts. At this size of weights, scores have a standard deviation of about 1."""
+def random_model(
+    model_type: str = "deepseek_v3", layers: int = 2, heads: int = 16, q_gain: float = 1, **changes: Any
+) -> Any:
+    """In float32. DeepSeek-V3's scores then have a standard deviation of 0.6 times `q_gain`."""
     settings = {
         "vocab_size": VOCABULARY,
         "hidden_size": 256,
@@ -36,4 +38,8 @@ def random_model(model_type: str = "deepseek_v3", layers: int = 2, heads: int = 
     config = transformers.AutoConfig.for_model(model_type, **settings | changes)
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        return getattr(transformers, type(config).__name__.replace("Config", "ForCausalLM"))(config).eval()
+        model = getattr(transformers, type(config).__name__.replace("Config", "ForCausalLM"))(config).eval()
+    for name, weight in model.named_parameters():
+        if name.endswith(("q_proj.weight", "q_b_proj.weight")):
+            weight.data *= q_gain
+    return model

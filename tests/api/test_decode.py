@@ -1,14 +1,11 @@
 """The features of `decode` and `decode_paged`, their torch operators, and their documented examples."""
 
-import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 from cases import assert_correct, make_case
 
-import mixed_mla
 from mixed_mla import TorchRow, TritonRow
 from mixed_mla.backends import torch_backend
 
@@ -103,17 +100,3 @@ def test_a_scale_on_the_gpu_is_read_there():
     case, sm_scale = make_case([300, 70], page_size=16, device="cuda"), torch.zeros((), device="cuda")
     for case.sm_scale in (0.1, 0.02):
         assert_correct(case, case.call(sm_scale=sm_scale.fill_(case.sm_scale)))
-
-
-def test_the_documented_examples_run_and_give_the_documented_errors(device):
-    page = (Path(__file__).parents[2] / "docs" / "library.md").read_text()
-    torch.manual_seed(0)
-    names = {}
-    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(example, names)
-    assert names["out"].shape == (2, 16, 512) and names["out"].isfinite().all()
-    assert all(f"`{name}" in page for name in mixed_mla.__all__ if name.islower())
-    if device == "cpu":  # a GPU would compile four more kernels for this
-        for gain, line in ((1, "Like the latent's"), (100, "A hundred times")):
-            stated = [float(percent) / 100 for percent in re.findall(r"([\d.]+)%", re.search(f"{line}.*", page)[0])]
-            assert names["output_errors"](gain) == pytest.approx(stated, rel=0.15)

@@ -33,7 +33,7 @@ def no_grad():
 
 @functools.cache
 def stock_model(model_type="deepseek_v3"):
-    return random_model(model_type, heads=4, **OTHER_MODELS.get(model_type, {}))
+    return random_model(model_type, heads=4, q_gain=2, **OTHER_MODELS.get(model_type, {}))
 
 
 def enabled(stock, kv_format="bf16"):
@@ -204,7 +204,8 @@ def test_refusals_leave_the_model_and_cache_usable():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_bf16_model_on_a_bf16_cache_is_within_one_percent(device):
-    stock = copy.deepcopy(stock_model()).to(device, torch.bfloat16)
+    """On the flatter softmax: with a sharp one, the stock model is itself more than 1% from its float32 answer."""
+    stock = random_model(heads=4).to(device, torch.bfloat16)
     error = generation_error(enabled(stock), stock, prompts(125, 1, 60, device=device), tokens=8)
     print(f"logits are {error:.2%} from the stock model's")
     assert error < 0.01
