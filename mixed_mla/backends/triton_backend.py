@@ -62,7 +62,7 @@ def bind_triton(problem: Problem, row: Row, *, unless_uniform: bool = False) -> 
     launches = [(_loaded_kernel(variant, device)[plan.grid], variant) for variant in plan.variants]
     size, may_overflow = workspace_bytes(plan.grid[0] * plan.grid[1], plan.variants[0]), named["may_overflow"]
 
-    def launch(tensors: Tensors) -> None:
+    def launch(tensors: Tensors, *more_arguments: Any) -> None:
         if may_overflow:  # the kernel would then write nothing
             for result in (tensors.out, tensors.lse):
                 if result is not None:
@@ -70,7 +70,7 @@ def bind_triton(problem: Problem, row: Row, *, unless_uniform: bool = False) -> 
         workspace = torch.empty(size, dtype=torch.uint8, device=device)
         params = pack(tensors, workspace)
         for kernel, variant in launches:
-            kernel(params, variant)
+            kernel(params, variant, *more_arguments)
 
     return launch
 

@@ -41,6 +41,8 @@ def target_of(arch: str) -> GPUTarget:
 def compile_variant(variant: Variant) -> CompiledKernel:
     kernel, listed = variant.kernel(), _parameter_types(variant)
     types = [listed.get(name, ("i32", 1)) for name in KernelParams._fields]
+    divisors: dict[tuple[int, ...], int] = {(0, i): divisor for i, (_, divisor) in enumerate(types)}
+    divisors |= {(i,): 16 for i, name in enumerate(variant.more_arguments.values(), 2) if name[0] == "*"}
     source_type = ASTSource
     if kernel.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource  # Gluon has no public way to give a signature
@@ -48,8 +50,8 @@ def compile_variant(variant: Variant) -> CompiledKernel:
         source_type = GluonASTSource
     source = source_type(
         kernel,
-        signature={"params": KernelParams(*(name for name, _ in types)), "V": "constexpr"},
+        signature={"params": KernelParams(*(name for name, _ in types)), "V": "constexpr", **variant.more_arguments},
         constexprs={"V": variant},
-        attrs={(0, i): [["tt.divisibility", divisor]] for i, (_, divisor) in enumerate(types) if divisor > 1},
+        attrs={path: [["tt.divisibility", divisor]] for path, divisor in divisors.items() if divisor > 1},
     )
     return triton.compile(source, target=target_of(variant.arch), options=variant.compile_options())

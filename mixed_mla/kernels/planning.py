@@ -61,7 +61,8 @@ def plan_launches(problem: Problem, row: Any, loop: type[Variant] | None = None)
     blocks = -(-query_rows(problem) // variant.block_m)
     m_blocks = -(-blocks // -(-blocks // _MAX_M_BLOCKS))  # so that the passes are equally full
     programs = min(row.programs, variant.max_programs(problem.device), variant.max_partials)
-    variants = (variant, CombineVariant.after(variant)) if variant.merge == "launch" else (variant,)
+    second = variant.second_launch() or CombineVariant.after(variant)
+    variants = (variant, second) if variant.merge == "launch" else (variant,)
     return Plan(variants, (m_blocks, max(programs // m_blocks, 1), 1))
 
 

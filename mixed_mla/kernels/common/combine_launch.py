@@ -14,10 +14,15 @@ from mixed_mla.kernels.common.variant import Variant
 
 
 @triton.jit
-def combine_kernel(params: KernelParams, V: tl.constexpr) -> None:
+def combine_described(params: KernelParams, tiling: Tiling, V: tl.constexpr) -> None:
     at = merge_descriptor(params)
     piece = Slice(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), tl.load(at + 5))
-    combine(params, piece, load_tensor_scales(params, V)[1], Tiling(store_plain_rows, plain_box, keep_one_group), V)
+    combine(params, piece, load_tensor_scales(params, V)[1], tiling, V)
+
+
+@triton.jit
+def combine_kernel(params: KernelParams, V: tl.constexpr) -> None:
+    combine_described(params, Tiling(store_plain_rows, plain_box, keep_one_group), V)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,7 @@ class Variant:
     """
 
     row_type: ClassVar[type]  # the rows that it runs
+    more_arguments: ClassVar[dict[str, str]] = {}  # the types of any that follow V. Pointers are 16-byte aligned
 
     # The inputs.
     arch: str  # "cpu" is the interpreter
@@ -64,6 +65,10 @@ class Variant:
     def kernel(self) -> Any:
         """The jit function, which takes (KernelParams, V)."""
         raise NotImplementedError
+
+    def second_launch(self) -> "Variant | None":
+        """For merge="launch", if the loop has a combine of its own."""
+        return None
 
     def compile_options(self) -> dict[str, Any]:
         return {"num_warps": self.warps, "num_stages": self.stages}
