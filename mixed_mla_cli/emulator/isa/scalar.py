@@ -30,6 +30,10 @@ def _with_overflow(exact: Array, like: Array) -> tuple[Array, Array]:
     return result, result != exact
 
 
+def _select(a: Array, b: Array, scc: Array) -> Array:
+    return np.where(scc, a, b)
+
+
 def _add(a: Array, b: Array, carry: Array | int = 0) -> tuple[Array, Array]:
     return _with_overflow(a.astype(np.int64) + b + carry, a)
 
@@ -85,7 +89,7 @@ for _kind in ("u32", "i32"):
 for _bits in (32, 64):
     _KEEP_SCC |= {
         f"mov_b{_bits}": (f"u{_bits}", lambda a: a),
-        f"cselect_b{_bits}": (f"u{_bits} u{_bits} scc", lambda a, b, scc: np.where(scc, a, b)),
+        f"cselect_b{_bits}": (f"u{_bits} u{_bits} scc", _select),
         f"brev_b{_bits}": (f"u{_bits}", integers.reverse_bits),
         f"ff1_i32_b{_bits}": (f"u{_bits}", integers.trailing_zeros),
         f"flbit_i32_b{_bits}": (f"u{_bits}", integers.leading_zeros),

@@ -87,6 +87,10 @@ def _median(a: Array, b: Array, c: Array) -> Array:
     )
 
 
+def _conditional_mask(a: Array, b: Array, mask: Array) -> Array:
+    return np.where(mask, b, a)
+
+
 def _align(high: Array, low: Array, bits: Array) -> Array:
     return ((high.astype(np.uint64) << 32 | low) >> (bits & 31)).astype(np.uint32)
 
@@ -95,7 +99,7 @@ def _align(high: Array, low: Array, bits: Array) -> Array:
 ELEMENTWISE: dict[str, tuple[str, Function]] = {
     **dict.fromkeys(("mov_b32", "accvgpr_read_b32", "accvgpr_write_b32", "accvgpr_mov_b32"), ("u32", lambda a: a)),
     "mov_b64": ("u64", lambda a: a),
-    "cndmask_b32": ("u32 u32 mask", lambda a, b, mask: np.where(mask, b, a)),
+    "cndmask_b32": ("u32 u32 mask", _conditional_mask),
     # Bits
     "not_b32": ("u32", operator.invert),
     "and_b32": ("u32", operator.and_),
