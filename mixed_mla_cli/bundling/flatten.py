@@ -15,6 +15,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from mixed_mla_cli.bundling.modules import LIBRARY, Module, Statement
+from mixed_mla_cli.bundling.rename import rename_variables
 from mixed_mla_cli.bundling.rewrite import IMPORT_CHECK
 from mixed_mla_cli.bundling.runner import BANNED_LETTERS
 from mixed_mla_cli.bundling.shorten import compact_code
@@ -174,6 +175,16 @@ def flatten(files: Mapping[str, Path], library: Path, arch: str, constants: Mapp
     program = _Program(files, library, arch, constants)
     modules, at_import = list(program.modules.values()), program.imported_with("submission")
     _refuse_clashes(modules)
+    # Before any renaming, which must not hide them.
+    for module in modules:
+        if place := module.place_of_letters(BANNED_LETTERS):
+            raise CommandError(f"{place}: the runner refuses the letters {BANNED_LETTERS!r}, even in a comment")
+    needed = [(module, statement) for module in modules for statement in _needed(module)]
+    rename_variables(
+        [statement.node for module, statement in needed if module.text is None],
+        [statement.node for _, statement in needed],
+        {name for _, statement in needed for name in statement.binds},
+    )
     users = sorted((module for module in modules if module.text is not None), key=lambda module: module.name)
     features = sorted(set().union(*(module.future_features for module in modules)))
     parts = [
@@ -187,7 +198,5 @@ def flatten(files: Mapping[str, Path], library: Path, arch: str, constants: Mapp
     ]
     source = "\n\n".join(filter(None, parts)) + "\n"
     if BANNED_LETTERS in source.lower():
-        places = filter(None, (module.place_of_letters(BANNED_LETTERS) for module in modules))
-        place = next(places, "the name of a module")
-        raise CommandError(f"{place}: the runner refuses the letters {BANNED_LETTERS!r}, even in a comment")
+        raise CommandError(f"the name of a module: the runner refuses the letters {BANNED_LETTERS!r}")
     return source

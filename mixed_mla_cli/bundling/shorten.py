@@ -7,7 +7,7 @@ import tokenize
 from collections.abc import Container
 
 # Any other decorator may read annotations, as torch's operators and Triton's aggregates do.
-_BLIND_DECORATORS = frozenset(
+BLIND_DECORATORS = frozenset(
     "abstractmethod cache cached_property classmethod constexpr_function contextmanager dataclass inference_mode jit "
     "lru_cache no_grad property setter staticmethod".split()
 )
@@ -39,7 +39,7 @@ class _Shortener(ast.NodeTransformer):
         if "overload" in decorators:
             return None
         self.scope = "class" if isinstance(node, ast.ClassDef) else "jit" if "jit" in decorators else "python"
-        if decorators - _BLIND_DECORATORS:
+        if decorators - BLIND_DECORATORS:
             self.scope = "inspected"
         elif isinstance(node, ast.FunctionDef):
             node.returns = None

@@ -133,7 +133,7 @@ def test_users_files_stay_as_written_and_the_library_keeps_only_what_runs(bundle
     )
     assert module.TABLE == {0: 5, "hook": 1, 1: 1} and (module.MODE, module.OTHER) == ("fast", None)
     assert table in module.text and 'MODE: str | None = "fast"  # mine' in module.text
-    assert module.text.count("gone") == 2 and "import math\n" in module.text and "call" not in module.text
+    assert "gone" not in module.text and "import math\n" in module.text and "call" not in module.text
 
 
 def test_annotations_that_are_read_stay(bundle):
@@ -215,3 +215,37 @@ def test_globals_overloads_and_postponed_annotations_keep_their_meaning(bundle):
         """,
     )
     assert (module.f(), module.f()) == (1, 2) and "overload" not in module.text
+
+
+def test_variables_get_one_letter_unless_their_names_matter(bundle):
+    library = """
+        import math
+        a = 100
+
+        def f(plain, keyword=1, quoted=2, *rest):
+            total = [max for max in (plain, *rest)]
+            def inner(shift):
+                return max(total) + shift + a
+            try:
+                return inner(keyword * quoted) + math.floor(plain)
+            except TypeError as problem:
+                return type(problem)
+
+        def g(seen):
+            return locals()
+
+        class C:
+            size = 5
+            def method(self, size=size):
+                return size
+    """
+    submission = "from mixed_mla.lib import C, f, g\nx = f(1, keyword=3, **{'quoted': 4}), f(None), g(1), C().method()"
+    module = bundle(submission, lib=library)
+    assert module.x == (114, TypeError, {"seen": 1}, 5)
+    assert list(inspect.signature(module.f).parameters) == ["b", "keyword", "quoted", "c"]
+    assert "total" not in module.text
+
+
+def test_renaming_does_not_hide_the_banned_letters(bundle):
+    with pytest.raises(CommandError, match="lib.py, line 1: the runner refuses the letters"):
+        bundle("from mixed_mla.lib import f\nf(1)", lib="def f(stream):\n    return stream")
