@@ -59,8 +59,8 @@ class AiterPersistentRow(_RowBase):
     }
 
     q_format: str = "bf16"  # "fp8" is the faster kernel, but Q must be quantised first
-    splits: int | None = None  # the batch is cut into at most batch x splits pieces; None fills every CU
-    fast_mode: bool = True  # the planner: equal shares of the whole batch, or (False) each sequence cut evenly
+    splits: int | None = None  # at most batch x splits CUs get work; None allows all
+    fast_mode: bool = True  # the planner fills the CUs in turn, or (False) cuts each sequence evenly
 
     def _fp8_field(self) -> str | None:
         return "q_format" if self.q_format == "fp8" else None
@@ -86,7 +86,7 @@ class AiterSplitRow(_RowBase):
 
 @dataclass(frozen=True, kw_only=True)
 class TritonRow(_RowBase):
-    """The portable Triton kernel."""
+    """The portable main loop."""
 
     backend: ClassVar[str] = "triton"
     allowed: ClassVar[dict[str, Sequence[object]]] = {
@@ -99,11 +99,11 @@ class TritonRow(_RowBase):
         "math": ("16-bit", "fp8"),
     }
 
-    programs: int  # the batch is cut into this many equal shares
+    programs: int  # the most that the scheduler divides the batch among
     tile: int = 64  # tokens a step
     warps: int = 4
     stages: int = 2  # tiles in flight
-    merge: str = "last"  # who joins a cut sequence: its "last" program, a second "launch", or all after a "wait"
+    merge: str = "last"  # who combines a split sequence: its "last" program, a second "launch", or all after a "wait"
     math: str = "16-bit"  # or "fp8", which rounds Q and the softmax weights to FP8 and needs the FP8 cache
 
     def _fp8_field(self) -> str | None:
@@ -133,6 +133,21 @@ class HopperRow(_RowBase):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CDNA4Row(_RowBase):
+    """The main loop for the MI350X and MI355X."""
+
+    backend: ClassVar[str] = "triton"
+    allowed: ClassVar[dict[str, Sequence[object]]] = {
+        "kv_format": ("fp8", "mxfp4"),
+        "programs": range(1, 4097),
+        "merge": ("last", "launch"),
+    }
+
+    programs: int  # as for TritonRow
+    merge: str = "last"
+
+
+@dataclass(frozen=True, kw_only=True)
 class TorchRow(_RowBase):
     """Plain torch."""
 
@@ -141,7 +156,7 @@ class TorchRow(_RowBase):
 
 
 AiterRow = AiterPersistentRow | AiterSplitRow
-Row = AiterPersistentRow | AiterSplitRow | TritonRow | HopperRow | TorchRow
+Row = AiterPersistentRow | AiterSplitRow | TritonRow | HopperRow | CDNA4Row | TorchRow
 ROW_TYPES: dict[str, type[Row]] = {kind.__name__: kind for kind in get_args(Row)}
 
 

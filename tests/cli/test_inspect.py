@@ -38,20 +38,18 @@ def built(row, target="gfx950"):
     ("settings", "token_bytes", "conversion", "transposing_read"),
     [
         ({"kv_format": "bf16", "tile": 64}, 1152, None, "ds_read_b64_tr_b16"),
-        ({"kv_format": "fp8", "tile": 128}, 576, "v_cvt_scalef32_pk_bf16_fp8", "ds_read_b64_tr_b8"),
-        ({"kv_format": "mxfp4", "tile": 64}, 288, "v_cvt_scalef32_pk_bf16_fp4", "ds_read_b64_tr_b16"),
+        ({"kv_format": "fp8", "tile": 64}, 576, "v_cvt_scalef32_pk_bf16_fp8", "ds_read_b64_tr_b8"),
         ({"math": "fp8", "tile": 64}, 576, None, "ds_read_b64_tr_b8"),
     ],
-    ids=["bf16", "fp8", "mxfp4", "fp8 math"],
+    ids=["bf16", "fp8", "fp8 math"],
 )
 def test_the_portable_loop_on_gfx950_reads_and_multiplies_once(settings, token_bytes, conversion, transposing_read):
     row = TritonRow(programs=256, **settings)
     code = built(row)
     [loop] = code.loops
     assert (code.spilled_bytes, code.residents) == (0, 1)
-    assert 0.85 < loop.loads["16 bytes"] * 16 * 64 * code.warps / (row.tile * token_bytes) <= 1
-    # MXFP4's values also pass through a 32 x 32 identity.
-    products = 16 * row.tile * (576 + 512) + (32 * row.tile * 512 if row.kv_format == "mxfp4" else 0)
+    assert loop.loads["16 bytes"] * 16 * 64 * code.warps == row.tile * token_bytes
+    products = 16 * row.tile * (576 + 512)
     depths = [int(re.match(r"v_mfma_f32_16x16x(\d+)", name)[1]) * count for name, count in loop.matrix.items()]
     assert 16 * 16 * sum(depths) * code.warps == products
     assert transposing_read in loop.transposing_reads and (not conversion or conversion in loop.conversions)

@@ -9,19 +9,20 @@ import pytest
 
 import reference
 import submission
-from mixed_mla import TritonRow
+from mixed_mla import CDNA4Row, TritonRow
 from mixed_mla_cli.emulator import HazardKind, UnknownInstruction, emulating
 
 pytestmark = pytest.mark.compiled
 
 STORE, BARRIER, WAIT = r"(global|buffer)_store", r"s_barrier", r"s_waitcnt.*vmcnt"
+PORTABLE, CDNA4 = TritonRow(programs=5), CDNA4Row(programs=3)
 
 
-def hazards_with(edit):
-    """Two sequences over five programs, so that both are split and some program merges."""
+def hazards_with(edit, row=PORTABLE):
+    """Two sequences over a few programs, so that they are split and some program combines."""
     data = reference.generate_ragged_input([1, 1], [700, 330], device="cpu")
     with emulating("gfx950", edit=edit) as gpu:
-        submission.run_row(data, TritonRow(programs=5, tile=128))
+        submission.run_row(data, row)
     return gpu.hazards
 
 
@@ -100,6 +101,20 @@ def test_the_kernel_as_it_is_has_none():
 )
 def test_a_deletion_is_caught(choose, kind):
     assert kind in {hazard.kind for hazard in hazards_with(deleting(choose))}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "kind"),
+    [(WAIT, HazardKind.MISSING_WAIT), (BARRIER, HazardKind.MISSING_BARRIER)],
+    ids=["wait", "barrier"],
+)
+def test_a_deletion_from_around_the_copies_into_lds_is_caught(pattern, kind):
+    def in_the_tile_loop(lines):
+        products = every(lines, "v_mfma")
+        return every(lines, pattern, products[0], products[-1])
+
+    assert hazards_with(None, CDNA4) == []
+    assert kind in {hazard.kind for hazard in hazards_with(deleting(in_the_tile_loop), CDNA4)}
 
 
 def test_loads_that_overrun_the_cache_are_caught():

@@ -1,4 +1,4 @@
-"""The portable loop on each of its paths.
+"""The portable loop on each of its paths, and the CDNA 4 loop on the same inputs.
 
 gfx950's machine code runs in the emulator. sm80's arithmetic runs on any NVIDIA GPU, which is told that it has no FP8.
 """
@@ -12,7 +12,7 @@ import torch
 from cases import assert_correct, exact, make_case, poison, stored_keys
 from conftest import HAS_GPU
 
-from mixed_mla import TritonRow
+from mixed_mla import CDNA4Row, TritonRow
 from mixed_mla.backends import triton_backend
 from mixed_mla.device import KNOWN_DEVICES, describe_device
 from mixed_mla.formats.registry import CACHE_FORMATS
@@ -31,6 +31,7 @@ class Path(NamedTuple):
     page_size: int | None = None
     chip: str = ""
     math: str = "16-bit"
+    is_cdna4: bool = False
 
     @property
     def is_interpreted(self):
@@ -44,6 +45,8 @@ class Path(NamedTuple):
         device_info = KNOWN_DEVICES.get(self.chip) or describe_device(case.q.device)
         row = portable_row_for(meta_problem(Shape(1, 1), self.kv_format, device_info))
         row = dataclasses.replace(row, programs=programs, merge="last", math=self.math)
+        if self.is_cdna4:
+            row = CDNA4Row(kv_format=self.kv_format, programs=programs)
         with emulating("gfx950") if self.chip == "gfx950" else contextlib.nullcontext() as gpu:
             results = case.run(row)
         assert not gpu or list(map(str, gpu.hazards)) == []
@@ -68,6 +71,8 @@ PATHS = [
     pytest.param(Path("fp8", FN, chip="gfx950", math="fp8"), id="fp8-math-gfx950", marks=emulated),
     pytest.param(Path("mxfp4", chip="gfx950"), id="mxfp4-gfx950", marks=emulated),
     pytest.param(Path("fp8_ds_mla", page_size=64, chip="gfx950"), id="fp8_ds_mla-gfx950", marks=emulated),
+    pytest.param(Path("fp8", FN, chip="gfx950", is_cdna4=True), id="e4m3fn-cdna4", marks=emulated),
+    pytest.param(Path("mxfp4", page_size=5, chip="gfx950", is_cdna4=True), id="mxfp4-cdna4", marks=emulated),
 ]
 
 
@@ -133,7 +138,8 @@ def test_every_fp8_code_is_read_exactly(path):
     case.q.copy_(case.q.sign())  # exact even in FP8
     out, lse = path.run(case, programs=1)
     expected, expected_lse = exact(case)
-    assert torch.equal(out.double(), expected)
+    # The CDNA 4 loop's p is not 1 here, and rounds. A wrong code is off by at least 1 / 16.
+    torch.testing.assert_close(out.double(), expected, atol=0, rtol=2**-7 * path.is_cdna4)
     torch.testing.assert_close(lse.double(), expected_lse, atol=0.05, rtol=1e-3)
 
 

@@ -52,14 +52,9 @@ def _e2m1_assembly(plane: int) -> str:
 
 
 @triton.constexpr_function
-def _uses_dot_scaled(V: PortableVariant) -> bool:
-    return V.kv_format == "mxfp4" and V.arch == "gfx950" and V.warps == 4 and V.block_n >= 32 and V.latent == 512
-
-
-@triton.constexpr_function
 def _loads_bytes(V: PortableVariant) -> bool:
     """Bytes go to the hardware as they are. Words are for shifting, and for NVIDIA, which transposes no bytes."""
-    return _uses_dot_scaled(V) or V.math == "fp8" or (V.has_fp8 and V.arch.startswith("gfx"))
+    return V.math == "fp8" or (V.has_fp8 and V.arch.startswith("gfx"))
 
 
 @triton.constexpr_function
@@ -168,40 +163,8 @@ def _in_four(block: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _deal_blocks(tile: tl.tensor) -> tl.tuple:
-    """The latent MXFP4 blocks, or their scales, one a row, in four lots: lot i gives wave w the block 4 w + i.
-
-    The order of rows makes each value leave the identity product in the very wave and lane that multiplies it next,
-    so that nothing goes through LDS again:   | token / 32 | token bit 2 | wave | token bits 4-3 | token bits 1-0 |
-    """
-    TOKENS: tl.constexpr = tile.shape[0]
-    WIDTH: tl.constexpr = tile.shape[1] // 16
-    tile = tile.reshape(TOKENS // 32, 4, 2, 4, 4, 4, WIDTH).permute(0, 2, 4, 1, 3, 6, 5)
-    return _in_four(tile.reshape(TOKENS * 4, WIDTH * 4))
-
-
-@triton.jit
-def _upcast_by_identity(blocks: tl.tensor, scales: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """One lot as (tokens, 128), with these columns:   | half of the block | wave | column of the half: 4 bits |
-
-    Triton reaches gfx950's FP4 conversion only through `dot_scaled`, whose scales must run along the summed axis. That
-    suits keys and not values, so values are multiplied by an identity matrix, on matrix units that have time to spare.
-    """
-    index = tl.arange(0, _SCALED_COLUMNS)
-    identity = tl.where(index[:, None] == index[None, :], 1.0, 0.0).to(V.operand_type)
-    # This changes nothing, but stops Triton 3.6 from tracing the scales back through the shuffles, where it aborts.
-    scales = (scales.to(tl.uint16) << 8 >> 8).to(tl.uint8)
-    values = tl.dot_scaled(identity, None, "bf16", blocks.T, scales, "e2m1", fast_math=True).to(V.operand_type)
-    return (
-        values.reshape(2, 16, V.block_n // 32, 2, 4, 4, 4)
-        .permute(2, 5, 3, 6, 0, 4, 1)
-        .reshape(V.block_n, V.latent // 4)
-    )
-
-
-@triton.jit
 def load_columns(tokens: TokenPointers, GROUP: tl.constexpr, V: tl.constexpr) -> tl.tuple:
-    """A group's (tokens, bytes or words) and its scales. The rope columns count as the group after the last.
+    """A group's (tokens, bytes or words), and its row scales or 0. The rope columns count as the group after the last.
 
     MXFP4 words take so long to upcast that their planes are returned instead.
     Loads integers even for 16-bit floats: AMD's compiler does not pipeline a tile that feeds both products as is.
@@ -218,7 +181,7 @@ def load_columns(tokens: TokenPointers, GROUP: tl.constexpr, V: tl.constexpr) ->
     if V.kv_format == "mxfp4":
         scale_start = tokens.scales + GROUP * (V.latent // V.groups // _SCALED_COLUMNS)
         scales = _load_runs(scale_start, tokens.readable, COLUMNS // _SCALED_COLUMNS, COPIES, V)
-        return stored if _uses_dot_scaled(V) else _mxfp4_planes(stored, scales, V), scales
+        return _mxfp4_planes(stored, scales, V), 0
     elif V.has_row_scales and not IS_ROPE:
         scale_start = (tokens.latent + V.latent).to(tl.pointer_type(tl.float32))
         return stored, _load_if(scale_start + GROUP, tokens.readable, V)
@@ -240,41 +203,26 @@ def _planes_of(stored: tl.tensor, IS_ROPE: tl.constexpr, ARE_KEYS: tl.constexpr,
 
 
 @triton.jit
-def add_scores(
-    scores: tl.tensor, q: tl.tuple, stored: tl.tensor, scales: tl.tensor, IS_ROPE: tl.constexpr, V: tl.constexpr
-) -> tl.tensor:
-    if _uses_dot_scaled(V):
-        # Fast math may take the NaN scale for infinity. In the latent columns, the identity's zeros make that NaN.
-        scores = tl.dot_scaled(q[0], None, "bf16", stored.T, scales, "e2m1", scores, not IS_ROPE)
-    else:
-        keys = _planes_of(stored, IS_ROPE, True, V)
-        for plane in tl.static_range(len(keys)):
-            scores = tl.dot(q[plane], keys[plane], scores)
+def add_scores(scores: tl.tensor, q: tl.tuple, stored: tl.tensor, IS_ROPE: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    keys = _planes_of(stored, IS_ROPE, True, V)
+    for plane in tl.static_range(len(keys)):
+        scores = tl.dot(q[plane], keys[plane], scores)
     return scores
 
 
 @triton.jit
 def no_values(V: tl.constexpr) -> tl.tuple:
     """The acc that `add_values` starts from."""
-    PLANES: tl.constexpr = 4 if V.kv_format == "mxfp4" else _plane_count(V)
-    zeros = tl.zeros([tl.constexpr(V.block_m), V.latent // V.groups // PLANES], tl.float32)
-    return (zeros, zeros, zeros, zeros)[:PLANES]
+    zeros = tl.zeros([tl.constexpr(V.block_m), V.latent // V.groups // _plane_count(V)], tl.float32)
+    return (zeros, zeros, zeros, zeros)[: _plane_count(V)]
 
 
 @triton.jit
-def add_values(
-    acc: tl.tuple, alpha: tl.tensor, p: tl.tensor, stored: tl.tensor, scales: tl.tensor, V: tl.constexpr
-) -> tl.tuple:
+def add_values(acc: tl.tuple, alpha: tl.tensor, p: tl.tensor, stored: tl.tensor, V: tl.constexpr) -> tl.tuple:
     added: tl.tuple = ()
-    p = as_operand(p * V.acc_gain, V.operand_type, V)
-    if _uses_dot_scaled(V):
-        blocks, scales = _deal_blocks(stored), _deal_blocks(scales)
-        for lot in tl.static_range(4):  # all at once would not fit in the registers
-            added += (tl.dot(p, _upcast_by_identity(blocks[lot], scales[lot], V), acc[lot] * alpha),)
-    else:
-        values = _planes_of(stored, False, False, V)
-        for plane in tl.static_range(len(values)):
-            added += (tl.dot(p, values[plane], acc[plane] * alpha),)
+    p, values = as_operand(p * V.acc_gain, V.operand_type, V), _planes_of(stored, False, False, V)
+    for plane in tl.static_range(len(values)):
+        added += (tl.dot(p, values[plane], acc[plane] * alpha),)
     return added
 
 
@@ -316,8 +264,6 @@ def _interleave(parts: tl.tuple) -> tl.tensor:
 def join_planes(acc: tl.tuple, V: tl.constexpr) -> tl.tensor:
     """What `add_values` added up for each group, as (rows, latent) in the cache's order."""
     joined = _interleave([_interleave(planes) for planes in acc])
-    if _uses_dot_scaled(V):
-        joined = joined.reshape(V.block_m, 2, 4, 16, 4).permute(0, 2, 4, 1, 3)
-    elif V.groups > 1:
+    if V.groups > 1:
         joined = joined.reshape(V.block_m, V.latent // V.groups, V.groups).permute(0, 2, 1)
     return joined.reshape(V.block_m, V.latent) * upcast_factor(V)

@@ -112,10 +112,10 @@ def _attend(params: KernelParams, work: WorkItem, score_scale: tl.tensor, V: tl.
             columns, scale = load_columns(tokens, group, V)
             stored, scales = stored + (columns,), scales + (scale,)
             if V.has_row_scales and group < V.groups:
-                unscaled = add_scores(tl.zeros_like(sums), q[group], columns, scale, False, V)
+                unscaled = add_scores(tl.zeros_like(sums), q[group], columns, False, V)
                 scores += unscaled * (scale * upcast_factor(V))[None, :]
             else:
-                scores = add_scores(scores, q[group], columns, scale, group == V.groups, V)
+                scores = add_scores(scores, q[group], columns, group == V.groups, V)
         scores *= row_scale
         if V.has_row_scales:
             # p times a scale must fit fp16. So each token's scales are brought under 1, and its score makes up for it.
@@ -134,7 +134,7 @@ def _attend(params: KernelParams, work: WorkItem, score_scale: tl.tensor, V: tl.
         added: tl.tuple = ()
         for group in tl.static_range(tl.constexpr(V.groups)):
             scaled = p * (scales[group] * grow)[None, :] if V.has_row_scales else p
-            added += (add_values(acc[group], alpha, scaled, stored[group], scales[group], V),)
+            added += (add_values(acc[group], alpha, scaled, stored[group], V),)
         acc = added
     row_sum = tl.where(out_of_bounds, float("nan"), tl.sum(sums, 1))
     return join_planes(acc, V), tl.maximum(row_max, LOWEST), row_sum

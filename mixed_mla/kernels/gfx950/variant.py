@@ -1,0 +1,69 @@
+"""The CDNA 4 loop's settings."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import torch
+import triton
+
+from mixed_mla.kernels.common.variant import Variant
+from mixed_mla.problem import Problem, Widths
+from mixed_mla.rows import CDNA4Row
+
+
+@dataclass(frozen=True, kw_only=True)
+class CDNA4Variant(Variant):
+    row_type: ClassVar[type] = CDNA4Row
+
+    @classmethod
+    def unsupported_reason(cls, problem: Problem, row: CDNA4Row) -> str | None:
+        if problem.device.arch != "gfx950":
+            return f"a CDNA4Row needs a gfx950 GPU, got {problem.device.arch}"
+        if problem.widths != Widths() or problem.tensors.kv.dtype == torch.float8_e4m3fnuz:
+            return f"a CDNA4Row reads {Widths()}, and FP8 as e4m3fn; got {problem.widths} of {problem.tensors.kv.dtype}"
+        return None
+
+    @classmethod
+    def configure(cls, problem: Problem, row: CDNA4Row, inputs: dict[str, Any]) -> Self:
+        return cls(**inputs, block_n=128, merge=row.merge)
+
+    @classmethod
+    def is_tested(cls) -> bool:
+        return triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+
+    def kernel(self) -> Any:
+        from mixed_mla.kernels.gfx950.loop import cdna4_kernel  # Gluon's interface changes between releases
+
+        return cdna4_kernel
+
+    def second_launch(self) -> Variant:
+        return CDNA4CombineVariant(**self.inputs(), merge="launch")
+
+    def compile_options(self) -> dict[str, Any]:
+        # Before 3.8, LLVM copies every product out of an AGPR unless it is held to half the registers. FP8 with ids
+        # needs more than that, and has the time.
+        fits_half = self.kv_format == "mxfp4" or not self.layout.has_ids
+        is_held = fits_half and triton.__version__.startswith(("3.6.", "3.7."))
+        return {"num_warps": 4, "waves_per_eu": 2 if is_held else 1}
+
+    @property
+    def merge_sizes(self) -> tuple[int, ...]:
+        return (2, 4, 16) if self.merge == "last" else (2, 4, 8, 16, 32, 64)
+
+    @property
+    def merge_vectors(self) -> int:
+        """A program's whole slice if each has one, and four whole partials if it combines alone."""
+        return 4096 if self.merge == "last" else 1024
+
+    @property
+    def partial_vector(self) -> int:
+        """Of float32 too, which halves the work that goes with each vector."""
+        return 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class CDNA4CombineVariant(CDNA4Variant):
+    def kernel(self) -> Any:
+        from mixed_mla.kernels.gfx950.tiling import cdna4_combine_kernel
+
+        return cdna4_combine_kernel
