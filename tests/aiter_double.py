@@ -8,16 +8,18 @@ To run `submission.py` or a bundle against it on CPU tensors, with TRITON_INTERP
     double = install("pinned")
     pretend_mi355x(bundle)          # or pretend_mi355x() for the library
     bundle.custom_kernel(data)
-    double.launches                 # ["stage1", "reduce"], for one
+    double.launches                 # ["plan", "stage1"], for one
 """
 
 import importlib
-import inspect
+import itertools
 import math
 import sys
 import types
 
 import torch
+
+from mixed_mla_cli.emulator.aiter.planner import plan_by_load, plan_by_sequence
 
 CUS = 4  # of the pretended GPU: few, since Triton's interpreter runs one program at a time
 
@@ -33,7 +35,6 @@ _PLAN = """seqlens_qo_indptr, seqlens_kv_indptr, kv_last_page_lens, num_heads_pe
     intra_batch_mode=False"""
 _STAGE1 = """Q, KV, qo_indptr, kv_indptr, kv_page_indices, kv_last_page_lens, num_kv_splits_indptr, work_meta_data,
     work_indptr, work_info_set, max_seqlen_q, page_size, nhead_kv, softmax_scale, splitData, splitLse, output"""
-_REDUCE = "partial_output, partial_lse, reduce_indptr, reduce_final_map, reduce_partial_map, max_seqlen_q"
 _PARALLEL = "g_kv_indptr=None, cp_world_size=1, cp_rank=0"
 SIGNATURES = {
     "pinned": {
@@ -41,7 +42,6 @@ SIGNATURES = {
         "get_mla_metadata_info_v1": _SIZES,
         "get_mla_metadata_v1": f"{_PLAN}, dtype_q=None, dtype_kv=None",
         "mla_decode_stage1_asm_fwd": f"{_STAGE1}, q_scale=None, kv_scale=None",
-        "mla_reduce_v1": f"{_REDUCE}, final_output, final_lse=None",
     },
     "newest": {
         "mla_decode_fwd": f"{_DECODE}, {_PARALLEL}, causal=True",
@@ -50,10 +50,8 @@ SIGNATURES = {
             dtype_q_rope=None, dtype_kv_nope=None, dtype_kv_rope=None, dtype_q=None, dtype_kv=None""",
         "mla_decode_stage1_asm_fwd": f"""{_STAGE1}, lse=None, q_scale=None, kv_scale=None, {_PARALLEL},
             valid_split_count=None, use_valid_split_count_reduce=0, causal=True""",
-        "mla_reduce_v1": f"{_REDUCE}, num_kv_splits, final_output, final_lse=None",
     },
 }
-_operators = []  # the registration of the installed double
 
 
 def install(version="pinned"):
@@ -61,7 +59,7 @@ def install(version="pinned"):
     uninstall()
     double = Double()
     aiter, mla = types.ModuleType("aiter"), types.ModuleType("aiter.mla")
-    aiter.mla = mla
+    aiter.mla, aiter.is_double = mla, True
     for name, parameters in SIGNATURES[version].items():
         function = _with_signature(parameters, getattr(double, name))
         if name == "mla_decode_fwd":
@@ -69,19 +67,13 @@ def install(version="pinned"):
         else:
             # The real operators show their parameters only in their torch schemas.
             setattr(aiter, name, function if name == "get_mla_metadata_info_v1" else _hiding_signature(function))
-        if name == "mla_reduce_v1":
-            kinds = {"max_seqlen_q": "int", "num_kv_splits": "int", "final_lse": "Tensor?"}
-            schema = ", ".join(f"{kinds.get(key, 'Tensor')} {key}" for key in inspect.signature(function).parameters)
-            _operators.append(torch.library.Library("aiter", "FRAGMENT"))
-            _operators[0].define(f"{name}({schema}) -> ()")
     sys.modules.update({"aiter": aiter, "aiter.mla": mla})
     return double
 
 
 def uninstall():
     """Remove the double, and what the library remembers of any aiter."""
-    if _operators:
-        _operators.pop()._destroy()
+    if getattr(sys.modules.get("aiter"), "is_double", False):
         del sys.modules["aiter"], sys.modules["aiter.mla"]
     if backend := sys.modules.get("mixed_mla.backends.aiter_backend"):
         backend._aiter_calls.cache_clear()
@@ -161,96 +153,71 @@ class Double:
         _require_tensor("reduce_final_map", a.reduce_final_map, torch.int32, batch, 2)
         _require_tensor("reduce_partial_map", a.reduce_partial_map, torch.int32, None)
 
-        items, part_ends, parts = [], [0], 0
-        for sequence, cuts in enumerate(self._cuts(a, lengths)):
-            for begin, end in zip(cuts, cuts[1:], strict=False):
-                part = parts if len(cuts) > 2 else -1
-                items.append([sequence, part, sequence, sequence + 1, begin, end, cuts[-1] - end, 0])
-                parts += part >= 0
-            part_ends.append(parts)
-        _require(len(items) <= len(a.work_info_set) and parts <= len(a.reduce_partial_map), "the plan overflows")
+        queues, items, listed, listed_ends = self._queues(a), [], [], [0]
+        for sequence, group in itertools.groupby(itertools.chain(*queues), lambda item: item.sequence):
+            pieces = list(group)
+            for _, begin, end in pieces:
+                partial = len(listed) if len(pieces) > 1 else -1
+                items.append([sequence, partial, sequence, sequence + 1, begin, end, pieces[-1].end - end, 0])
+                listed += [partial] * (len(pieces) > 1 or not a.fast_mode)
+            listed_ends.append(len(listed))
+        _require(len(items) <= len(a.work_info_set) and len(listed) <= len(a.reduce_partial_map), "the plan overflows")
         a.work_info_set[: len(items)] = torch.tensor(items)
-        a.work_indptr.copy_(torch.arange(CUS + 1) * len(items) // CUS)
-        a.reduce_indptr.copy_(torch.tensor(part_ends))
+        a.work_indptr.copy_(torch.tensor([0, *itertools.accumulate(map(len, queues))]))
+        a.reduce_indptr.copy_(torch.tensor(listed_ends))
         a.reduce_final_map.copy_(torch.arange(batch)[:, None] + torch.arange(2))
-        a.reduce_partial_map[:parts] = torch.arange(parts)
+        a.reduce_partial_map.fill_(-(2**30))[: len(listed)] = torch.tensor(listed)
         addresses = [a.work_indptr.data_ptr(), a.work_info_set.data_ptr()]
         a.work_metadata_ptrs.view(torch.int64).copy_(torch.tensor(addresses))
         self._planned_dtypes[a.work_metadata_ptrs.data_ptr()] = a.dtype_q, a.dtype_kv
 
-    def _cuts(self, a, lengths):
-        """For each sequence, the token offsets that bound its pieces."""
-        batch, starts = len(lengths), a.seqlens_kv_indptr.tolist()
-        spans = list(zip(starts, starts[1:], strict=False))
-
-        def share(tokens, pieces):
-            return math.ceil(tokens / pieces / a.kv_granularity) * a.kv_granularity
-
+    def _queues(self, a):
+        """Each CU's work items."""
+        settings = a.seqlens_kv_indptr.tolist(), a.kv_granularity, a.max_split_per_batch
         if a.fast_mode:  # here it outranks intra_batch_mode
             _require(a.max_split_per_batch != 0, "max_split_per_batch must not be 0")
-            step = share(starts[-1], CUS if a.max_split_per_batch < 0 else min(CUS, a.max_split_per_batch * batch))
-            return [[begin, *range((begin // step + 1) * step, end, step), end] for begin, end in spans]
+            return plan_by_load(*settings, units=CUS)
         _require(a.intra_batch_mode, "the third planner is not modelled")
-        pieces = [min(length // 196, -(-CUS // batch), a.max_split_per_batch) for length in lengths]
-        _require(min(pieces) >= 1, "the planner divides by a split count under 1")
-        return [[*range(b, e, share(e - b, n)), e] for (b, e), n in zip(spans, pieces, strict=True)]
+        return plan_by_sequence(*settings, units=CUS)
 
     def mla_decode_stage1_asm_fwd(self, a):
         self.calls.append(("mla_decode_stage1_asm_fwd", a))
         self.launches.append("stage1")
-        _require(a.num_kv_splits_indptr is None, "a direct call must be persistent")
         _require(getattr(a, "lse", None) is None, "lse got a value, probably a shifted scale")
+        _require((a.num_kv_splits_indptr is None) != (a.work_meta_data is None), "one schedule must be given")
         attend = self._attention(a, a.Q, a.KV, a.output, a.kv_page_indices, a.softmax_scale)
-        self._lengths(a.qo_indptr, a.kv_indptr, a.kv_last_page_lens)
+        lengths = self._lengths(a.qo_indptr, a.kv_indptr, a.kv_last_page_lens)
+        _require_tensor("splitData", a.splitData, torch.float32, None, None, 16, 512)
+        _require_tensor("splitLse", a.splitLse, torch.float32, *a.splitData.shape[:2], 16, 1)
+        a.splitData.fill_(math.nan), a.splitLse.fill_(math.nan)  # so that reading an unwritten partial shows
+        if a.work_meta_data is None:
+            return self._run_splits(a, attend, lengths)
         _require_tensor("work_meta_data", a.work_meta_data, torch.uint64, 2)
         addresses = [a.work_indptr.data_ptr(), a.work_info_set.data_ptr()]
         _require(a.work_meta_data.view(torch.int64).tolist() == addresses, "the plan's buffers were swapped or moved")
         planned = self._planned_dtypes[a.work_meta_data.data_ptr()]
         _require(planned == (a.Q.dtype, a.KV.dtype), f"the plan is for {planned}")
-        _require_tensor("splitData", a.splitData, torch.float32, None, 1, 16, 512)
-        _require_tensor("splitLse", a.splitLse, torch.float32, len(a.splitData), 1, 16, 1)
-        for _, part, query, _, begin, end, _, _ in a.work_info_set[: a.work_indptr[-1]].tolist():
+        _require(a.splitData.size(1) == 1, "persistent partials have a second axis of 1")
+        for _, partial, query, _, begin, end, _, _ in a.work_info_set[: a.work_indptr[-1]].tolist():
             values, lse = attend(query, begin, end)
-            if part < 0:
+            if partial < 0:
                 a.output[query] = values
             else:
-                a.splitData[part, 0], a.splitLse[part, 0] = values, lse
+                a.splitData[partial, 0], a.splitLse[partial, 0] = values, lse
 
-    def mla_reduce_v1(self, a):
-        self.calls.append(("mla_reduce_v1", a))
-        self.launches.append("reduce")
-        _require(a.max_seqlen_q == 1 and getattr(a, "num_kv_splits", 0) in (0, CUS), "bad max_seqlen_q or splits")
-        batch = len(a.final_output)
-        _require_tensor("final_output", a.final_output, torch.bfloat16, batch, 16, 512)
-        _require_tensor("reduce_indptr", a.reduce_indptr, torch.int32, batch + 1)
-        _require_tensor("reduce_final_map", a.reduce_final_map, torch.int32, batch, 2)
-        _require_tensor("reduce_partial_map", a.reduce_partial_map, torch.int32, None)
-        _require_tensor("partial_output", a.partial_output, torch.float32, len(a.reduce_partial_map), 1, 16, 512)
-        _require_tensor("partial_lse", a.partial_lse, torch.float32, len(a.reduce_partial_map), 1, 16, 1)
-        ends = a.reduce_indptr.tolist()
-        for (query, _), begin, end in zip(a.reduce_final_map.tolist(), ends, ends[1:], strict=False):
-            if end > begin:
-                parts = a.reduce_partial_map[begin:end]
-                a.final_output[query] = (a.partial_output[parts, 0] * a.partial_lse[parts, 0].softmax(0)).sum(0)
+    def _run_splits(self, a, attend, lengths):
+        """Non-persistent mode, which takes the number of splits from the shape of its partials."""
+        batch, splits = a.splitData.shape[:2]
+        _require(a.Q.dtype is a.KV.dtype, "no non-persistent kernel takes Q and KV of different dtypes")
+        _require_tensor("num_kv_splits_indptr", a.num_kv_splits_indptr, torch.int32, len(lengths) + 1)
+        _require(a.num_kv_splits_indptr.tolist() == [i * splits for i in range(batch + 1)], "split offsets")
+        _require(2 <= splits <= -(-min(lengths) // 128), "a split would be alone, or empty")
+        for (query, length), split in itertools.product(enumerate(lengths), range(splits)):
+            begin, end = (a.kv_indptr[query] + length * cut // splits for cut in (split, split + 1))
+            a.splitData[query, split], a.splitLse[query, split] = attend(query, begin, end)
 
     def mla_decode_fwd(self, a):
-        self.calls.append(("mla_decode_fwd", a))
-        self.launches += ["stage1", "merge"]
-        _require(a.work_meta_data is None, "only the non-persistent mode is modelled")
-        _require(a.q.dtype is a.kv_buffer.dtype, "no non-persistent kernel takes Q and KV of different dtypes")
-        _require(a.logit_cap <= 0, "logit_cap is not supported")
-        attend = self._attention(a, a.q, a.kv_buffer, a.o, a.kv_indices, 1 / 24 if a.sm_scale is None else a.sm_scale)
-        lengths = self._lengths(a.qo_indptr, a.kv_indptr, a.kv_last_page_lens)
-        splits = a.num_kv_splits
-        # With its own offsets aiter would cap the splits; with the caller's, that is the caller's duty.
-        _require_tensor("num_kv_splits_indptr", a.num_kv_splits_indptr, torch.int32, len(lengths) + 1)
-        _require(a.num_kv_splits_indptr.tolist() == [i * splits for i in range(len(lengths) + 1)], "split offsets")
-        _require(2 <= splits <= -(-min(lengths) // 128), "a split would be alone, or empty")
-        for query, (start, length) in enumerate(zip(a.kv_indptr.tolist(), lengths, strict=False)):
-            cuts = [start + length * split // splits for split in range(splits + 1)]
-            values, lse = map(torch.stack, zip(*map(attend, [query] * splits, cuts, cuts[1:]), strict=True))
-            a.o[query] = (values * lse.softmax(0)).sum(0)
-        return torch.full_like(a.o, math.nan), None  # scratch, not the result
+        _require(False, "mla_decode_fwd would add a launch of its own; only its signature is modelled")
 
     def _lengths(self, qo_indptr, kv_indptr, last_page_lens):
         _require_tensor("qo_indptr", qo_indptr, torch.int32, None)

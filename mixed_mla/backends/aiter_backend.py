@@ -1,7 +1,8 @@
 """AMD's aiter, on batches whose tensor shapes are those of a uniform one.
 
 aiter's plan depends on the lengths, which the host cannot see without a sync. So aiter never sees the caller's
-offsets: it runs on uniform ones, made together with their plan, and dispatch has Triton redo any other batch.
+offsets: it runs on uniform ones, made together with their plan. One Triton launch follows, the guard, which combines
+aiter's partials or else redoes a batch that was not uniform.
 """
 
 import functools
@@ -14,6 +15,7 @@ import torch
 from mixed_mla.backends.views import bind_with_views
 from mixed_mla.device import DeviceInfo
 from mixed_mla.formats.fp8 import native_fp8_dtype
+from mixed_mla.heuristics.defaults import guard_row
 from mixed_mla.problem import KEY_WIDTH, VALUE_WIDTH, Launch, Problem, Widths
 from mixed_mla.rows import AiterPersistentRow, AiterRow, AiterSplitRow
 
@@ -28,8 +30,6 @@ class _AiterCalls(NamedTuple):
     sizes: Callable[..., Any]
     plan: Callable[..., None]
     stage1: Callable[..., None]
-    reduce: Callable[..., None]
-    decode: Callable[..., Any]
 
 
 class _AiterWork(NamedTuple):
@@ -46,7 +46,10 @@ class _AiterWork(NamedTuple):
 class _AiterPlan(NamedTuple):
     """What is kept for one row and uniform shape. Launches only read it."""
 
-    attend: Callable[..., None]  # (q, kv, out, sm_scale, q_scale=, kv_scale=)
+    schedule: tuple[Any, ...]  # stage 1's arguments from qo_indptr to work_info_set
+    partials: tuple[int, int]  # the first two axes of its partials
+    spans: torch.Tensor  # (batch, 2): each sequence's first partial, and how many it has
+    splits: int  # of a typical sequence
     nbytes: int
 
 
@@ -82,14 +85,16 @@ def aiter_unsupported_reason(problem: Problem, row: AiterRow) -> str | None:
 
 
 def bind_aiter(problem: Problem, row: AiterRow) -> Launch:
-    """The launch fills the output as if every sequence had `problem.shape.kv_len` tokens."""
+    from mixed_mla.backends.triton_backend import bind_triton
     from mixed_mla.kernels.quantize_q import quantize_queries
 
+    calls: Any = _aiter_calls()
+    guard: Callable[..., None] = bind_triton(problem, guard_row(problem), unless_uniform=True)
     key = row, problem.shape, problem.tensors.kv.dtype, problem.tensors.kv.device
 
     def run(problem: Problem) -> None:
         tensors = problem.tensors
-        plan = _aiter_plans.get(key) or _keep_aiter_plan(key, _make_aiter_plan(problem, row), tensors.q.device)
+        plan = _aiter_plans.get(key) or _keep_aiter_plan(key, _make_aiter_plan(calls, problem, row), tensors.q.device)
         q, q_scale, kv_scale = tensors.q.view(-1, _AITER_HEADS, KEY_WIDTH), None, tensors.kv_scale
         if row.q_format == "fp8":
             q, q_scale = quantize_queries(q, tensors.kv.dtype)
@@ -97,7 +102,11 @@ def bind_aiter(problem: Problem, row: AiterRow) -> Launch:
             kv_scale = q.new_full((1,), problem.kv_scale, dtype=torch.float32)
         pages = tensors.kv.view(-1, 1, 1, KEY_WIDTH)  # with a larger page, aiter attends to its first token only
         out = tensors.out.view(-1, _AITER_HEADS, VALUE_WIDTH)
-        plan.attend(q, pages, out, problem.sm_scale, q_scale=q_scale, kv_scale=kv_scale)
+        means, lses = (out.new_empty(*plan.partials, _AITER_HEADS, n, dtype=torch.float32) for n in (VALUE_WIDTH, 1))
+        # The ones are the q length, page size and KV heads. Later versions have another parameter before the scales.
+        settings = *plan.schedule, 1, 1, 1, problem.sm_scale
+        calls.stage1(q, pages, *settings, means, lses, out, q_scale=q_scale, kv_scale=kv_scale)
+        guard(tensors, means, lses, plan.spans, 2 if plan.splits <= 4 else 3 if plan.splits <= 16 else 6)
 
     return bind_with_views(problem, run)
 
@@ -124,28 +133,31 @@ def _every_slot(device: torch.device) -> torch.Tensor:
     return slots
 
 
-def _make_aiter_plan(problem: Problem, row: AiterRow) -> _AiterPlan:
-    calls = _aiter_calls()
-    assert not isinstance(calls, str)
+def _make_aiter_plan(calls: _AiterCalls, problem: Problem, row: AiterRow) -> _AiterPlan:
     kv, (batch, kv_len, *_) = problem.tensors.kv, problem.shape
     qo_indptr = torch.arange(batch + 1, dtype=torch.int32, device=kv.device)
     kv_indices = _every_slot(kv.device)[: batch * kv_len]
     offsets = (qo_indptr, qo_indptr * kv_len, kv_indices, qo_indptr.new_ones(batch))  # the last: kv_last_page_lens
-    nbytes = 4 * qo_indptr.nbytes + 10 * 512  # the allocator rounds each tensor up
+    nbytes = 6 * qo_indptr.nbytes + 8 * 512  # the allocator rounds each tensor up
+    # Stage 1 is persistent if it has no num_kv_splits_indptr, and then needs the three tensors that follow that.
+    schedule: tuple[Any, ...]
     if isinstance(row, AiterSplitRow):
-        return _AiterPlan(_split_attention(calls, offsets, min(row.splits, kv_len // _AITER_TILE)), nbytes)
-    work = _plan_aiter_work(calls, offsets, row, kv.dtype, problem.device)
-    return _AiterPlan(_persistent_attention(calls, offsets, work), nbytes + sum(tensor.nbytes for tensor in work))
+        splits = min(row.splits, kv_len // _AITER_TILE)
+        ends = qo_indptr * splits
+        schedule, partials, firsts = (ends, None, None, None), (batch, splits), ends[:-1]
+    else:
+        work = _plan_aiter_work(calls, offsets, row, kv.dtype, problem.device)
+        splits, ends = _typical_splits(row, problem), work.reduce_indptr
+        schedule, partials = (None, *work[:3]), (len(work.reduce_partial_map), 1)
+        firsts = work.reduce_partial_map[ends[:-1].clamp(max=partials[0] - 1)]  # both planners number them in a row
+        nbytes += sum(tensor.nbytes for tensor in work[:3])
+    return _AiterPlan((*offsets, *schedule), partials, torch.stack([firsts, ends.diff()], 1), splits, nbytes)
 
 
-def _split_attention(calls: _AiterCalls, offsets: tuple[torch.Tensor, ...], splits: int) -> Callable[..., None]:
-    """Non-persistent mode, whose merge only `mla_decode_fwd` can launch."""
-    options = {"page_size": 1, "nhead_kv": 1, "num_kv_splits": splits, "num_kv_splits_indptr": offsets[0] * splits}
-
-    def attend(q: torch.Tensor, kv: torch.Tensor, out: torch.Tensor, sm_scale: float, **scales: Any) -> None:
-        calls.decode(q, kv, out, *offsets, 1, sm_scale=sm_scale, **options, **scales)
-
-    return attend
+def _typical_splits(row: AiterPersistentRow, problem: Problem) -> int:
+    """It only tunes the reduce. The planners cut no finer than 32 tokens and, without fast_mode, 196."""
+    batch, kv_len, *_ = problem.shape
+    return min(row.splits or kv_len, -(-problem.device.processors // batch), kv_len // (32 if row.fast_mode else 196))
 
 
 def _plan_aiter_work(
@@ -195,36 +207,14 @@ def _plan_aiter_work(
     return work
 
 
-def _persistent_attention(
-    calls: _AiterCalls, offsets: tuple[torch.Tensor, ...], work: _AiterWork
-) -> Callable[..., None]:
-    """Persistent mode by its two launches, which takes less host time than `mla_decode_fwd`."""
-    rows = len(work.reduce_partial_map), 1, _AITER_HEADS
-    # No num_kv_splits_indptr, which selects this mode; the plan; then q length, page size and KV heads.
-    schedule = (*offsets, None, work.work_meta_data, work.work_indptr, work.work_info_set, 1, 1, 1)
-    merges = (work.reduce_indptr, work.reduce_final_map, work.reduce_partial_map)
-
-    def attend(q: torch.Tensor, kv: torch.Tensor, out: torch.Tensor, sm_scale: float, **scales: Any) -> None:
-        parts, parts_lse = (out.new_empty(*rows, width, dtype=torch.float32) for width in (VALUE_WIDTH, 1))
-        calls.stage1(q, kv, *schedule, sm_scale, parts, parts_lse, out, **scales)
-        calls.reduce(parts, parts_lse, *merges, 1, final_output=out)
-
-    return attend
-
-
 @functools.cache
 def _aiter_calls() -> _AiterCalls | str:
     """aiter's entry points, or why they are absent."""
     try:
-        from aiter import get_mla_metadata_info_v1, get_mla_metadata_v1, mla_decode_stage1_asm_fwd, mla_reduce_v1
+        from aiter import get_mla_metadata_info_v1, get_mla_metadata_v1, mla_decode_stage1_asm_fwd
         from aiter.mla import mla_decode_fwd
-
-        # aiter's wrappers hide their signatures, but each is registered as a torch operator with a schema.
-        reduce_parameters = [argument.name for argument in torch.ops.aiter.mla_reduce_v1.default._schema.arguments]
     except Exception as error:  # noqa: BLE001 (importing aiter probes the GPU, and fails in many ways)
         return f"aiter cannot be imported: {type(error).__name__}: {error}"
-    if "page_size" not in inspect.signature(mla_decode_fwd).parameters:
+    if "page_size" not in inspect.signature(mla_decode_fwd).parameters:  # its operators hide their signatures
         return "the installed aiter is too old; install it from source"
-    newer = {"num_kv_splits": 0} if "num_kv_splits" in reduce_parameters else {}  # 0 stands for the number of CUs
-    reduce = functools.partial(mla_reduce_v1, **newer)
-    return _AiterCalls(get_mla_metadata_info_v1, get_mla_metadata_v1, mla_decode_stage1_asm_fwd, reduce, mla_decode_fwd)
+    return _AiterCalls(get_mla_metadata_info_v1, get_mla_metadata_v1, mla_decode_stage1_asm_fwd)

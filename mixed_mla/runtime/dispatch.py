@@ -18,7 +18,7 @@ from mixed_mla.rows import BACKENDS, Row, check_row
 
 class Backend(NamedTuple):
     unsupported_reason: Callable[[Problem, Any], str | None]
-    bind: Callable[..., Launch]
+    bind: Callable[[Problem, Any], Launch]
 
 
 def select_row(
@@ -103,19 +103,7 @@ def bind_row(problem: Problem, row: Row) -> Launch:
 def _bind_here(problem: Problem, row: Row) -> Launch:
     backend = _backend_named(row.backend)
     assert not isinstance(backend, str)
-    launch = backend.bind(problem, row)
-    if row.backend != "aiter":
-        return launch
-    # aiter answers for a uniform batch. Only the device can tell whether this one is, and redo it if not.
-    triton_backend = _backend_named("triton")
-    assert not isinstance(triton_backend, str)
-    guard = triton_backend.bind(problem, guard_row(problem), unless_uniform=True)
-
-    def launch_with_guard(tensors: Tensors) -> None:
-        launch(tensors)
-        guard(tensors)
-
-    return launch_with_guard
+    return backend.bind(problem, row)
 
 
 def _backend_named(name: str) -> Backend | str:

@@ -15,10 +15,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import configs
 import submission
-from mixed_mla import AiterPersistentRow, AiterSplitRow, HopperRow, TorchRow, TritonRow
+from mixed_mla import AiterPersistentRow, AiterSplitRow, CDNA4Row, HopperRow, TorchRow, TritonRow
 from mixed_mla.api import arguments, competition
 from mixed_mla.backends import aiter_backend
-from mixed_mla.device import DeviceInfo
+from mixed_mla.device import KNOWN_DEVICES, DeviceInfo
+from mixed_mla.heuristics.aiter import default_aiter_row
+from mixed_mla.problem import Shape
 from mixed_mla.runtime import dispatch
 
 ROWS = [
@@ -31,6 +33,7 @@ ROWS = [
     AiterSplitRow(splits=16),
     AiterSplitRow(splits=2, kv_format="bf16"),
 ]
+UNSPLIT = ROWS[4]  # aiter then writes the whole output itself
 
 
 @pytest.fixture
@@ -70,7 +73,28 @@ def check_row_on(case, row):
 @pytest.mark.parametrize("row", ROWS, ids=str)
 def test_every_mode_with_both_signatures(double, row, device):
     check_row_on(uniform_case([400] * 3, device, row.kv_format), row)
-    assert double.launches == (["stage1", "merge"] if isinstance(row, AiterSplitRow) else ["plan", "stage1", "reduce"])
+    assert double.launches == (["stage1"] if isinstance(row, AiterSplitRow) else ["plan", "stage1"])
+
+
+@pytest.mark.parametrize(
+    ("row", "kv_lens", "counts"),
+    [
+        (AiterPersistentRow(), [1500] * 3, [2, 2, 2]),
+        (AiterPersistentRow(), [400] * 5, [0, 2, 2, 0, 0]),
+        (AiterSplitRow(splits=7), [900] * 2, [7, 7]),
+        (AiterSplitRow(splits=9), [1200], [9]),
+        (AiterSplitRow(splits=70), [9000], [70]),
+    ],
+)
+def test_the_guard_combines_any_number_of_partials(double, row, kv_lens, counts, device):
+    check_row_on(uniform_case(kv_lens, device, q_gain=1.5), row)
+    [plan] = aiter_backend._aiter_plans.values()
+    assert plan.spans[:, 1].tolist() == counts
+
+
+def test_the_heuristic_gives_the_shipped_rows():
+    for key, row in configs.TABLES["MI355X"].items():
+        assert default_aiter_row("fp8", Shape(*key), KNOWN_DEVICES["gfx950"]) == row
 
 
 @pytest.mark.parametrize("kv_lens", [[1000, 1048], [0, 2048], [2047, 1]])
@@ -86,10 +110,10 @@ def test_uneven_queries_in_tensors_of_uniform_shape(double, device):
 
 
 def test_the_double_is_misled_by_a_stale_plan_and_refuses_swapped_buffers(double, device, monkeypatch):
-    monkeypatch.setattr("mixed_mla.backends.triton_backend.bind_triton", lambda *_, **__: lambda tensors: None)
-    check_row_on(uniform_case([300, 300], device), ROWS[0])
+    monkeypatch.setattr("mixed_mla.backends.triton_backend.bind_triton", lambda *_, **__: lambda *_: None)
+    check_row_on(uniform_case([300, 300], device), UNSPLIT)
     with pytest.raises(AssertionError, match="are off by"):
-        check_row_on(uniform_case([280, 320], device), ROWS[0])
+        check_row_on(uniform_case([280, 320], device), UNSPLIT)
     planned = vars(dict(double.calls)["get_mla_metadata_v1"])
     swapped = {**planned, "work_indptr": planned["work_info_set"], "work_info_set": planned["work_indptr"]}
     with pytest.raises(RuntimeError, match="work_info_set"):
@@ -149,10 +173,10 @@ for kernel in (q_peaks_kernel, q_to_fp8_kernel):
 @pytest.mark.parametrize(
     "row, batch, expected",
     [
-        (ROWS[0], 8, ["stage1", "reduce", "guard"]),
-        (ROWS[1], 4, ["q_to_fp8_kernel", "stage1", "reduce", "guard"]),
-        (ROWS[1], 8, ["q_peaks_kernel", "q_to_fp8_kernel", "stage1", "reduce", "guard"]),
-        (ROWS[6], 4, ["q_to_fp8_kernel", "decode", "guard"]),
+        (ROWS[0], 8, ["stage1", "guard"]),
+        (ROWS[1], 4, ["q_to_fp8_kernel", "stage1", "guard"]),
+        (ROWS[1], 8, ["q_peaks_kernel", "q_to_fp8_kernel", "stage1", "guard"]),
+        (ROWS[6], 4, ["q_to_fp8_kernel", "stage1", "guard"]),
     ],
 )
 def test_a_warm_call_makes_these_launches_and_no_sync(double, row, batch, expected, device, monkeypatch):
@@ -168,7 +192,7 @@ def test_a_warm_call_makes_these_launches_and_no_sync(double, row, batch, expect
             torch_ops.add(op.overloadpacket.__name__)
             return op(*args, **(kwargs or {}))
 
-    calls = aiter_backend._aiter_calls()._replace(**{name: recorder(name) for name in ("stage1", "reduce", "decode")})
+    calls = aiter_backend._aiter_calls()._replace(stage1=recorder("stage1"))
     data = uniform_case([256] * batch, device).competition_data()
     with monkeypatch.context() as patch:
         patch.setattr(aiter_backend, "_aiter_calls", lambda: calls)
@@ -206,7 +230,7 @@ def test_plans_past_the_room_for_them_are_made_on_each_call(double, device, monk
         ([300], {"kv_format": "mxfp4"}),
     ],
 )
-def test_other_input_gives_way_to_triton_unless_aiter_is_forced(double, kv_lens, options, device, monkeypatch, caplog):
+def test_other_input_falls_back_to_triton_unless_aiter_is_forced(double, kv_lens, options, device, monkeypatch, caplog):
     case = uniform_case(kv_lens, device, **options)
     monkeypatch.setattr(submission, "KV_FORMAT", case.kv_format)
     assert [submission.choose_row(case.competition_data()).backend for _ in range(2)] == ["triton"] * 2
@@ -216,7 +240,7 @@ def test_other_input_gives_way_to_triton_unless_aiter_is_forced(double, kv_lens,
         submission.custom_kernel(case.competition_data())
 
 
-def test_absent_backends_give_way_in_order(double, device, monkeypatch, caplog):
+def test_absent_backends_fall_back_in_order(double, device, monkeypatch, caplog):
     case = uniform_case([256], device)
     assert submission.choose_row(case.competition_data()).backend == "aiter"
     aiter_double.uninstall()
@@ -250,7 +274,7 @@ def test_the_table_decides_unless_overruled(double, device, monkeypatch):
         return submission.choose_row(uniform_case([kv_len], device, **options).competition_data())
 
     assert (chosen(256), chosen(257)) == (listed, TorchRow())
-    assert isinstance(chosen(257, heads=8), TritonRow)
+    assert isinstance(chosen(257, heads=8), CDNA4Row)
     assert isinstance(chosen(258, kv_dtype=torch.float8_e4m3fnuz), TritonRow)
     monkeypatch.setattr(submission, "BACKEND", "aiter")
     assert chosen(256) == listed and chosen(257).backend == "aiter"
@@ -280,10 +304,10 @@ def test_the_library_takes_an_aiter_row_but_not_for_lse(double, device):
 def test_aiter_takes_a_number_as_the_scale_and_a_cache_as_bytes(double, device, monkeypatch):
     """Without the guard, so that the answer is aiter's own."""
     monkeypatch.setattr("mixed_mla.backends.triton_backend.triton_unsupported_reason", lambda *_: None)
-    monkeypatch.setattr("mixed_mla.backends.triton_backend.bind_triton", lambda *_, **__: lambda tensors: None)
+    monkeypatch.setattr("mixed_mla.backends.triton_backend.bind_triton", lambda *_, **__: lambda *_: None)
     case = uniform_case([256], device, float_scales=True, kv_dtype=torch.uint8)
     for _ in ("cold", "warm"):
-        assert_correct(case, case.call(row=ROWS[0], kv=case.kv[:, 0]))
+        assert_correct(case, case.call(row=UNSPLIT, kv=case.kv[:, 0]))
     assert double.launches.count("stage1") == 2
 
 

@@ -117,7 +117,7 @@ def test_a_listed_row_serves_only_the_calls_that_it_was_tuned_for(bound):
 
 def test_on_amd_only_the_competition_defaults_to_aiter():
     problem, row = competition_row(Shape(64, 8192), MI355X, {})
-    assert row == AiterPersistentRow(q_format="fp8")
+    assert row == AiterPersistentRow(q_format="fp8", fast_mode=False)
     assert (library_row(problem).backend, library_row(problem).error_bound) == ("triton", 0.005)
 
 

@@ -28,11 +28,11 @@ def require_modelled(**settings: tuple[object, object]) -> None:
 
 
 def plan_by_load(
-    kv_indptr: Sequence[int], granularity: int, max_splits: int, page_size: int = 1
+    kv_indptr: Sequence[int], granularity: int, max_splits: int, page_size: int = 1, units: int = COMPUTE_UNITS
 ) -> list[list[WorkItem]]:
     """fast_mode: CUs are filled in turn, up to a budget of blocks."""
     spans, item_cost = list(itertools.pairwise(kv_indptr)), -(-_ITEM_COST // page_size)
-    shares = COMPUTE_UNITS if max_splits < 0 else min(COMPUTE_UNITS, max_splits * len(spans))
+    shares = units if max_splits < 0 else min(units, max_splits * len(spans))
     total = sum(-(-(end - begin) // granularity) + item_cost for begin, end in spans)
     budget = -(-total // shares) + item_cost
     queues: list[list[WorkItem]] = [[]]
@@ -47,14 +47,16 @@ def plan_by_load(
             room = budget
         queues[-1].append(WorkItem(sequence, begin, end))
         room -= cost
-    return (queues + [[]] * COMPUTE_UNITS)[:COMPUTE_UNITS]
+    return (queues + [[]] * units)[:units]
 
 
-def plan_by_sequence(kv_indptr: Sequence[int], granularity: int, max_splits: int) -> list[list[WorkItem]]:
+def plan_by_sequence(
+    kv_indptr: Sequence[int], granularity: int, max_splits: int, units: int = COMPUTE_UNITS
+) -> list[list[WorkItem]]:
     """intra_batch_mode: each sequence is split evenly, and the CUs take equal numbers of items."""
     spans, items = list(itertools.pairwise(kv_indptr)), []
     for sequence, (begin, end) in enumerate(spans):
-        splits = min((end - begin) // _SHORTEST_SPLIT, -(-COMPUTE_UNITS // len(spans)), max_splits)
+        splits = min((end - begin) // _SHORTEST_SPLIT, -(-units // len(spans)), max_splits)
         if splits < 1:
             raise RuntimeError(
                 f"aiter's planner would divide by {splits} splits: it needs {_SHORTEST_SPLIT} tokens a sequence and a "
@@ -63,8 +65,8 @@ def plan_by_sequence(kv_indptr: Sequence[int], granularity: int, max_splits: int
         step = -(-(end - begin) // (granularity * splits)) * granularity
         cuts = [*range(begin, end - _LONGEST_JOINED_TAIL, step), end]
         items += [WorkItem(sequence, *bounds) for bounds in itertools.pairwise(cuts)]
-    each, spare = divmod(len(items), COMPUTE_UNITS)
-    bounds = [unit * each + min(unit, spare) for unit in range(COMPUTE_UNITS + 1)]
+    each, spare = divmod(len(items), units)
+    bounds = [unit * each + min(unit, spare) for unit in range(units + 1)]
     return [items[first:last] for first, last in itertools.pairwise(bounds)]
 
 
