@@ -80,6 +80,7 @@ class Problem:
     kv_scale: float  # an FP8 cache's scale if it was given as a number, or else 1.0
     causal: bool
     math: str  # "16-bit", or "fp8" if the caller passed math="fp8", which allows a 5% row
+    like_flash_mla: bool = False  # the LSE of no keys is +inf, and any top-k slot outside the cache means no token
 
 
 Launch = Callable[[Tensors], None]

@@ -112,7 +112,7 @@ class TritonRow(_RowBase):
 
 @dataclass(frozen=True, kw_only=True)
 class HopperRow(_RowBase):
-    """The main loop for the H100 and H200."""
+    """The main loops for the H100 and H200. An SM runs one program, or two with 16 query rows on a ragged cache."""
 
     backend: ClassVar[str] = "triton"
     allowed: ClassVar[dict[str, Sequence[object]]] = {

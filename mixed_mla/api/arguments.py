@@ -45,6 +45,7 @@ class Settings(NamedTuple):
     math: Any
     return_lse: Any
     row: Any
+    like_flash_mla: Any = False
 
 
 class _Indexing(NamedTuple):
@@ -116,6 +117,7 @@ def _checked_problem(given: Tensors, settings: Settings) -> Problem:
         cache.scale_number,
         bool(settings.causal),
         settings.math,
+        bool(settings.like_flash_mla),
     )
 
 

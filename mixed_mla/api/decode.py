@@ -66,7 +66,7 @@ def decode(
     """
     options = "ragged" if kv_indices is None else "page_list", causal, max_q_len, v_head_dim, math, return_lse, row
     others = qo_indptr, kv_indptr, kv_lens, kv_indices, sinks
-    return _attend(q, kv, others, out, (sm_scale, q_scale, kv_scale), options)
+    return run_decode(q, kv, others, out, (sm_scale, q_scale, kv_scale), options)
 
 
 def decode_paged(
@@ -102,7 +102,7 @@ def decode_paged(
     """
     options = "paged", causal, max_q_len, v_head_dim, math, return_lse, row
     others = qo_indptr, None, kv_lens, block_table, sinks
-    return _attend(q, kv_pages, others, out, (sm_scale, q_scale, kv_scale), options)
+    return run_decode(q, kv_pages, others, out, (sm_scale, q_scale, kv_scale), options)
 
 
 def decode_sparse(
@@ -134,7 +134,7 @@ def decode_sparse(
     """
     options = "topk", True, None, v_head_dim, math, return_lse, row
     others = None, None, topk_lens, indices, sinks
-    return _attend(q, kv_pages, others, out, (sm_scale, q_scale, kv_scale), options)
+    return run_decode(q, kv_pages, others, out, (sm_scale, q_scale, kv_scale), options)
 
 
 def use_tables(tables: Tables | None) -> None:
@@ -145,7 +145,7 @@ def use_tables(tables: Tables | None) -> None:
     warm_calls.clear()
 
 
-def _attend(q: Any, kv: Any, others: tuple[Any, ...], out: Any, scales: Any, options: tuple[Any, ...]) -> Any:
+def run_decode(q: Any, kv: Any, others: tuple[Any, ...], out: Any, scales: Any, options: tuple[Any, ...]) -> Any:
     """`others` are the last inputs of Tensors, and `options` the last fields of Settings."""
     q_rope = kv_rope = q_tensor = kv_tensor = None
     if type(q) is not Tensor and isinstance(q, (tuple, list)) and len(q) == 2:

@@ -25,6 +25,7 @@ _PARAMETERS: dict[str, tuple[str, Any]] = {
     "math": ("str", "16-bit"),
     "return_lse": ("bool", False),
     "row": ("str", ""),
+    "like_flash_mla": ("bool", False),
 }
 # Each operator's layout and first parameters. The others follow in the order above.
 _OPERATORS = {
@@ -96,6 +97,7 @@ def call_operator(inputs: Inputs, out: Tensor | None, settings: Settings) -> tup
         math=settings.math,
         return_lse=settings.return_lse,
         row=_row_text(settings.row),
+        like_flash_mla=settings.like_flash_mla,
     )
     returning, filling = _DEFINED[settings.kv_layout]
     if out is None:

@@ -37,7 +37,7 @@ def _run_torch(problem: Problem) -> None:
     tensors, (batch, _, heads, _) = problem.tensors, problem.shape
     out = tensors.out.view(-1, heads, problem.widths.latent).zero_()
     lse = out.new_empty(out.shape[:2], dtype=torch.float32) if tensors.lse is None else tensors.lse.view(-1, heads)
-    lse.fill_(-math.inf)
+    lse.fill_(math.inf if problem.like_flash_mla else -math.inf)
 
     kv_lens, valid, slots_of = _TORCH_LAYOUTS[problem.kv_layout](problem)
     if tensors.qo_indptr is None:
@@ -111,10 +111,11 @@ def _paged_sequences(problem: Problem) -> _Sequences:
 
 def _topk_sequences(problem: Problem) -> _Sequences:
     slots, lens = _as_int64(problem.tensors.kv_indices), problem.tensors.kv_lens
-    is_token, k = slots != -1, slots.shape[1]
+    is_outside, k = (slots < 0) | (slots >= problem.tensors.kv.shape[:2].numel()), slots.shape[1]
+    is_token = ~is_outside if problem.like_flash_mla else slots != -1
     if lens is not None:
         is_token &= torch.arange(k, device=slots.device) < lens[:, None]
-    valid = ~(is_token & ((slots < 0) | (slots >= problem.tensors.kv.shape[:2].numel()))).any(1)
+    valid = ~(is_token & is_outside).any(1)
     if lens is not None:
         valid &= (lens >= 0) & (lens <= k)
     tokens_first = slots.gather(1, (~is_token).argsort(dim=1, stable=True))

@@ -60,14 +60,15 @@ def bind_triton(problem: Problem, row: Row, *, unless_uniform: bool = False) -> 
     named = scalar_params(problem, plan)
     pack = _packer(problem.tensors, [named[name] for name in KernelParams._fields[len(_POINTER_FIELDS) :]])
     launches = [(_loaded_kernel(variant, device)[plan.grid], variant) for variant in plan.variants]
-    size, may_overflow = workspace_bytes(plan.grid[0] * plan.grid[1], plan.variants[0]), named["may_overflow"]
+    size = workspace_bytes(plan.grid[0] * plan.grid[1], plan.variants[0]) // problem.tensors.out.itemsize
+    may_overflow = named["may_overflow"]
 
     def launch(tensors: Tensors, *more_arguments: Any) -> None:
-        if may_overflow:  # the kernel would then write nothing
+        if may_overflow > 1:  # the kernel might write nothing
             for result in (tensors.out, tensors.lse):
                 if result is not None:
                     result.fill_(float("nan"))
-        workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        workspace = tensors.out.new_empty(size)  # the cheapest way to ask for it
         params = pack(tensors, workspace)
         for kernel, variant in launches:
             kernel(params, variant, *more_arguments)
@@ -77,15 +78,20 @@ def bind_triton(problem: Problem, row: Row, *, unless_uniform: bool = False) -> 
 
 def _packer(forms: Tensors, scalars: list[Any]) -> Callable[[Any, torch.Tensor], Any]:
     """Makes KernelParams from a call's tensors and workspace. Q stands in for absent tensors, which suits `q_rope`."""
-    sources = [0 if tensor is None else index for index, tensor in enumerate(forms)]
+
+    def addresses(tensors: Tensors, workspace: torch.Tensor) -> tuple[Any, ...]:
+        q = tensors.q.data_ptr()
+        return *[q if tensor is None else tensor.data_ptr() for tensor in tensors], workspace.data_ptr(), *scalars
+
     if forms.q.is_cuda:  # a compiled kernel knows the fields' names and types already
-        return lambda tensors, workspace: (*[tensors[i].data_ptr() for i in sources], workspace.data_ptr(), *scalars)
+        return addresses
 
     # The interpreter takes tensors, typed as the kernel's pointers are, and knows none of the one-byte float types.
     types = {name: torch.uint8 if t is None or t.itemsize == 1 else t.dtype for name, t in forms._asdict().items()}
     types |= {"q_rope": types["q"], "kv": torch.uint8, "kv_rope": torch.uint8}
     floats = "q_scale", "sinks", "lse", *(["kv_scale"] if forms.kv_scale is None else [])
+    sources = [0 if tensor is None else index for index, tensor in enumerate(forms)]
     typed = list(zip(sources, (types | dict.fromkeys(floats, torch.float32)).values(), strict=True))
     return lambda tensors, workspace: KernelParams._make(
-        [*[tensors[i].view(dtype) for i, dtype in typed], workspace, *scalars]
+        [*[tensors[i].view(dtype) for i, dtype in typed], workspace.view(torch.uint8), *scalars]
     )

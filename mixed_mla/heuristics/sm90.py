@@ -1,4 +1,4 @@
-"""Rows for the Hopper loop."""
+"""Rows for the Hopper loops."""
 
 from dataclasses import replace
 
@@ -6,12 +6,23 @@ from mixed_mla.problem import Problem
 from mixed_mla.rows import HopperRow
 
 
+def _gains_from_pairs(problem: Problem) -> bool:
+    """Whether two programs an SM beat one on an H100, for the loop that has room for two.
+
+    They leave twice the partials. In return one computes while the other starts a sequence or dequantises MXFP4.
+    """
+    (batch, kv_len, _, _), processors = problem.shape, problem.device.processors
+    if problem.kv_format == "mxfp4":
+        return batch * kv_len >= 384 * processors
+    return batch >= 1.5 * processors and kv_len <= 4096
+
+
 def hopper_rows(problem: Problem) -> list[HopperRow]:
     """The default first, then the others worth timing.
 
-    The default has a program on every SM, since the scheduler leaves some idle by itself where that is faster.
+    The default fills every SM, since the scheduler leaves some idle by itself where that is faster.
     """
-    math = problem.math if problem.kv_format == "fp8" else "16-bit"
-    row = HopperRow(kv_format=problem.kv_format, programs=problem.device.processors, math=math)
-    counts = [row.programs, row.programs // 16 * 16, row.programs // 2]
+    math, processors = problem.math if problem.kv_format == "fp8" else "16-bit", problem.device.processors
+    row = HopperRow(kv_format=problem.kv_format, programs=processors * (1 + _gains_from_pairs(problem)), math=math)
+    counts = [row.programs, processors, 2 * processors, processors // 16 * 16, processors // 2]
     return [replace(row, programs=count, stages=stages) for stages in (2, 3) for count in counts if count]

@@ -3,7 +3,6 @@
 from mixed_mla.integrations.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 """
 
-import math
 import re
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mixed_mla.api.checks import bad_argument
-from mixed_mla.api.decode import decode_paged, decode_sparse
+from mixed_mla.api.decode import run_decode
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -95,18 +94,14 @@ def flash_mla_with_kvcache(
         raise ValueError("causal must be False with indices, which alone say what each query sees")
     elif topk_length is not None:
         topk_length = _for_each_query(topk_length, q)
-    shared: dict[str, Any] = {"sm_scale": softmax_scale, "q_scale": descale_q, "kv_scale": descale_k}
-    shared |= {"sinks": attn_sink, "v_head_dim": head_dim_v, "return_lse": True}
+    kv_layout, lens, ids = ("paged", cache_seqlens, block_table) if indices is None else ("topk", topk_length, indices)
+    options = kv_layout, causal, None, head_dim_v, "16-bit", True, None, True  # the last fields of Settings
+    scales = softmax_scale, descale_q, descale_k
     try:
-        if indices is None:
-            out, lse = decode_paged(q, k_cache, block_table, cache_seqlens, causal=causal, **shared)  # type: ignore[arg-type]
-        else:
-            if isinstance(indices, Tensor) and isinstance(k_cache, Tensor) and not indices.is_floating_point():
-                indices = indices.masked_fill((indices < 0) | (indices >= k_cache.shape[:2].numel()), -1)
-            out, lse = decode_sparse(q, k_cache, indices, topk_lens=topk_length, **shared)
+        out, lse = run_decode(q, k_cache, (None, None, lens, ids, attn_sink), None, scales, options)
     except (TypeError, ValueError) as error:
         raise _in_flash_mla_terms(error, k_cache) from None
-    return out, lse.nan_to_num_(math.nan, math.inf, math.inf).transpose(1, 2)
+    return out, lse.mT
 
 
 def _for_each_query(topk_length: Any, q: Tensor) -> Tensor:

@@ -66,13 +66,14 @@ def plan_launches(problem: Problem, row: Any, loop: type[Variant] | None = None)
     return Plan(variants, (m_blocks, max(programs // m_blocks, 1), 1))
 
 
-def _uniform_split(units: int, batch: int, programs: int, variant: Variant) -> tuple[int, int]:
-    """The quota and pitch that the scheduler's `_choose_quota` finds for sequences of that many units each."""
+def _uniform_split(units: int, batch: int, programs: int) -> tuple[int, int]:
+    """The quota and pitch for sequences of that many units each. As the scheduler does, it pads if that is cheap."""
     least = max(-(-units * batch // programs), 1)
-    for quota in range(least, least + min(variant.split_slack + least // 16, MAX_SLACK.value) + 1):
+    for quota in range(least, least + min(1 + least // 16, MAX_SLACK.value) + 1):
         if -(-units // quota) * batch <= programs:
             return quota, -(-units // quota) * quota
-    return least, units
+    whole = -(-least // units) * units  # splits no sequence
+    return whole if whole <= least + 1 + least // 32 else least, units
 
 
 def _query_strides(name: str, q: torch.Tensor) -> dict[str, int]:
@@ -92,11 +93,14 @@ def scalar_params(problem: Problem, plan: Plan) -> dict[str, int | float]:
     # Offsets that step back can give every sequence all the queries and all the keys.
     most_passes = -(-(q_len if tensors.qo_indptr is None else total_q) * heads // pass_rows)
     most_tiles = (pages if indices is None else indices_length * page_size) // variant.block_n + 1
-    may_overflow = (batch + 2) * most_passes * most_tiles >= MAX_UNITS.value * 0.99
+    most_units = [(batch + 2) * most_passes * (tiles + variant.start_cost) for tiles in (1, most_tiles)]
+    may_overflow = sum(units >= MAX_UNITS.value * 0.99 for units in most_units)
     # Only the ragged layout's lengths can be guessed from its shapes.
-    is_guessed = indices is None and not may_overflow and 0 < q_len * heads <= pass_rows and q_len * batch == total_q
+    is_guessed = indices is None and 0 < q_len * heads <= pass_rows and q_len * batch == total_q
     uniform_kv_len = min(kv_len, pages // batch) if is_guessed else 0
-    quota, pitch = _uniform_split(max(-(-uniform_kv_len // variant.block_n), 1), batch, plan.grid[1], variant)
+    quota, pitch = (
+        _uniform_split(-(-uniform_kv_len // variant.block_n), batch, plan.grid[1]) if uniform_kv_len else (0, 1)
+    )
     return {
         **_query_strides("q", tensors.q),
         **_query_strides("q_rope", tensors.q if tensors.q_rope is None else tensors.q_rope),
@@ -124,8 +128,9 @@ def scalar_params(problem: Problem, plan: Plan) -> dict[str, int | float]:
         "has_q_scale": int(tensors.q_scale is not None),
         "has_kv_scale": int(scale is not None),
         "has_sinks": int(tensors.sinks is not None),
-        "has_lse": int(tensors.lse is not None),
-        "may_overflow": int(may_overflow),
+        "has_lse": 0 if tensors.lse is None else -1 if problem.like_flash_mla else 1,
+        "no_token_from": pages * page_size if problem.like_flash_mla else -1,
+        "may_overflow": may_overflow,
         "score_scale": problem.sm_scale * LOG2_E.value * problem.kv_scale,
         "value_scale": problem.kv_scale,
     }

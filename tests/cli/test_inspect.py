@@ -85,7 +85,7 @@ def test_shortened_sequences_take_as_many_instructions_to_combine():
 
 @pytest.mark.compiled
 def test_on_sm90_it_finds_the_loop_of_each_role(capsys, tmp_path):
-    run = inspect_table(capsys, tmp_path, "sm90", "H100", "HopperRow(programs=128)")
+    run = inspect_table(capsys, tmp_path, "sm90", "H100", "HopperRow(programs=128, block_m=32)")
     assert run.status == 0 and run.out.count("# table [1]") == 8, run
     loops = run.out.split("tile loop")[1:]
     assert any("HGMMA" in loop for loop in loops)

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cases import assert_correct, make_case
+from cases import assert_correct, make_case, recorded_operators
 
 from mixed_mla.integrations.flash_mla import flash_mla_with_kvcache, get_mla_metadata
+from mixed_mla.runtime import dispatch, launch_cache
 
 
 def dense(case, **options):
@@ -92,6 +93,23 @@ def test_topk_length_is_for_a_whole_sequence(q_len):
     case = replace(case, q=case.q[:, :q_len], index=(case.index[0][:, :q_len], lengths[:, None].repeat(1, q_len)))
     for _ in ("cold", "warm"):
         check(case, *sparse(case, topk_length=lengths))
+
+
+def test_a_warm_call_runs_no_operator_that_needs_a_launch(device, monkeypatch):
+    monkeypatch.setattr(launch_cache, "bind_row", lambda problem, row: lambda tensors: None)
+    for call, case in ((dense, dense_case(device)), (sparse, sparse_case(device))):
+        call(case)
+        with recorded_operators() as names:
+            call(case)
+        assert names == {"new_empty", "transpose"}
+
+
+@pytest.mark.interpreter
+def test_the_triton_kernel_keeps_the_conventions_by_itself(monkeypatch):
+    monkeypatch.setattr(dispatch, "preferred_backend", lambda *_: "triton")
+    case = make_case([300, 0], 2, 8, "bf16", 64, layout="topk")
+    outside = case.index[0].masked_fill(case.index[0] == -1, case.kv.shape[:2].numel())
+    check(case, *sparse(case, outside))
 
 
 def test_traces_without_a_graph_break():

@@ -11,9 +11,10 @@ from mixed_mla.backends import triton_backend
 from mixed_mla.device import KNOWN_DEVICES
 from mixed_mla.heuristics.defaults import candidate_rows, default_row
 from mixed_mla.kernels import planning
-from mixed_mla.kernels.common import combine_launch, epilogue
+from mixed_mla.kernels.common import combine_launch, epilogue, scheduler
 from mixed_mla.kernels.common.division import divisor
 from mixed_mla.kernels.common.workspace import workspace_bytes
+from mixed_mla.kernels.portable.variant import PortableVariant
 from mixed_mla.problem import Shape
 from mixed_mla.rows import KV_FORMATS, check_row
 from mixed_mla.runtime.meta import meta_problem
@@ -63,7 +64,7 @@ def test_sequences_get_programs_of_their_own_only_where_that_costs_little(work_i
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize(("batch", "kv_len", "programs"), [(2, 112, 5), (3, 80, 4), (5, 32, 2)])
+@pytest.mark.parametrize(("batch", "kv_len", "programs"), [(2, 112, 5), (3, 80, 4), (3, 16 * 9, 2)])
 def test_the_host_splits_a_uniform_batch_as_the_device_would(work_items, batch, kv_len, programs):
     row = TritonRow(programs=programs, tile=16)
     uniform_case(batch, kv_len, heads=1).run(row)
@@ -71,6 +72,25 @@ def test_the_host_splits_a_uniform_batch_as_the_device_would(work_items, batch, 
     work_items.clear()
     make_case([kv_len] * batch, heads=1, page_size=16).run(row)
     assert by_the_host == work_items
+
+
+@pytest.mark.interpreter
+def test_a_uniform_batch_is_not_split_for_the_sake_of_one_tile(work_items):
+    case = uniform_case(3, 32, heads=1)
+    assert_correct(case, *case.run(TritonRow(programs=2, tile=16)))
+    assert work_items == [(0, 0, 0, 32), (0, 1, 0, 32), (1, 2, 0, 32)]
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("merge", ["last", "launch"])
+def test_a_program_that_starts_more_sequences_gets_fewer_tiles(work_items, monkeypatch, merge):
+    monkeypatch.setattr(PortableVariant, "start_cost", 2)
+    case = make_case([16 * 10, 16, 16], heads=1, page_size=16)
+    assert_correct(case, *case.run(TritonRow(programs=2, tile=16, merge=merge)))
+    assert work_items == [(0, 0, 0, 112), (1, 0, 112, 160), (1, 1, 0, 16), (1, 2, 0, 16)]
+    case = make_case([40, 0, 70, 20], [1, 5, 1, 2], heads=7)  # runs that begin and end among the empty units
+    for programs in (3, 5, 7):
+        assert_correct(case, *case.run(TritonRow(programs=programs, tile=16, merge=merge)))
 
 
 @pytest.mark.interpreter
@@ -111,6 +131,15 @@ def test_more_tiles_than_an_int32_counts_give_nan(device):
     assert all(result.isfinite().all() for result in case.run(row))
 
 
+@pytest.mark.interpreter
+@pytest.mark.parametrize("most_units", [1, 40])
+def test_rows_are_nan_when_the_passes_or_only_the_tiles_are_too_many(monkeypatch, most_units):
+    for module in (planning, scheduler):
+        monkeypatch.setattr(module, "MAX_UNITS", type(scheduler.MAX_UNITS)(most_units))
+    case = make_case([16 * 30, 16 * 20], heads=1, page_size=16)
+    assert all(result.isnan().all() for result in case.run(TritonRow(programs=2, tile=16)))
+
+
 def test_a_reciprocal_divides_exactly():
     for value in (1, 2, 3, 7, 48, 132, 255, 256, 1023, 2**25 + 1, 2**31 - 1):
         word = divisor(value) % 2**64
@@ -148,7 +177,10 @@ def test_any_shape_gets_valid_rows_and_a_bounded_workspace(arch, kv_format):
             plan = triton_backend.triton_plan(problem, row)
             programs, variant = plan.grid[0] * plan.grid[1], plan.variants[0]
             assert programs <= variant.max_partials and workspace_bytes(programs, variant) <= 65 << 20
-            assert variant.merge != "wait" or programs <= problem.device.processors
+            assert (
+                variant.merge != "wait"
+                or programs <= variant.max_programs(problem.device) <= 2 * problem.device.processors
+            )
 
 
 def test_a_true_hint_of_many_queries_does_not_widen_every_program():

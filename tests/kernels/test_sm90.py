@@ -1,4 +1,4 @@
-"""The Hopper loop: on an sm90 GPU if there is one, and otherwise from its PTX on the CPU."""
+"""The Hopper loops: on an sm90 GPU if there is one, and otherwise from their PTX on the CPU."""
 
 import re
 from dataclasses import replace
@@ -23,6 +23,7 @@ DEVICE = "cuda" if IS_SM90 else "cpu"
 FP8 = torch.float8_e4m3fn
 pytestmark = pytest.mark.gpu if IS_SM90 else pytest.mark.compiled
 on_hardware = pytest.mark.skipif(not IS_SM90, reason="needs an sm90 GPU")
+both_loops = pytest.mark.parametrize("page_size", [None, 64], ids=["single-warpgroup", "warp-specialized"])
 emulated = pytest.mark.skipif(IS_SM90, reason="steers the emulator")
 
 
@@ -43,6 +44,10 @@ def check(case, programs, bound=0.005, **settings):
 
 # Between them, each format with a narrow and a wide block, and each layout and form of Q.
 VARIANTS = {
+    "single": {"page_size": None, "heads": 5, "q_lens": [3, 1, 8, 2], "sinks": True},
+    "single-fp8-q": {"page_size": None, "q_dtype": FP8, "widths": (256, 64)},
+    "single-bf16": {"page_size": None, "kv_format": "bf16"},
+    "single-mxfp4": {"page_size": None, "kv_format": "mxfp4"},
     "fp8": {},
     "fp8-32-ragged": {"heads": 9, "q_lens": [3, 1, 8, 2], "page_size": None, "sinks": True},
     "fp8-wide": {"heads": 37, "q_lens": 3},
@@ -81,14 +86,15 @@ def test_a_bad_page_or_a_live_nan_spoils_its_sequence_alone():
     assert check(case, 3).isnan().flatten(1).all(1).tolist() == [True, True, False, False]
 
 
-def test_scores_that_keep_rising():
-    """The loop puts off rescaling. Here each head's scores climb at its own rate, from far below to far above that."""
-    case = paged_case([640], kv_format="bf16", q_gain=0.1, margin=0)
+@both_loops
+def test_scores_that_keep_rising(page_size):
+    """The loops put off rescaling. Here each head's scores climb at its own rate, from far below to far above that."""
+    case = paged_case([640], kv_format="bf16", q_gain=0.1, margin=0, page_size=page_size)
     case.kv.view(-1, 576)[case.slots(0), 575] = torch.linspace(-6, 6, 640).to(case.kv)
     case.q[..., 575] = 24 * 1.5 ** torch.arange(-2, 14)
     (case.kv, case.kv_scale), case.kv_format = quantize_fp8(case.kv), "fp8"
     for heads in (4, 8, 16):  # a rescale for one row is a rescale for all
-        check(replace(case, q=case.q[:, :, :heads]), 1)
+        check(replace(case, q=case.q[..., :heads, :]), 1)
 
 
 @pytest.mark.parametrize("gain", [1e-30, 1e12])
@@ -109,10 +115,11 @@ def test_656_byte_rows_whose_scales_differ_widely():
     check(case, 1)
 
 
-@pytest.mark.parametrize("programs", [2, 3, 5, 9, *([13, 24, 50, 112, 132] if IS_SM90 else [])])
-def test_each_merge_size(programs):
-    check(paged_case([64 * programs]), programs)
-    if IS_SM90:
+@both_loops
+@pytest.mark.parametrize("programs", [2, 3, 5, 9, *([13, 24, 50, 112, 132, 264] if IS_SM90 else [])])
+def test_each_merge_size(programs, page_size):
+    check(paged_case([64 * programs], page_size=page_size), programs)
+    if IS_SM90 and page_size:
         check(paged_case([9000, 1, 700], heads=37, q_lens=3), programs)
 
 
@@ -135,11 +142,20 @@ def test_more_programs_than_the_gpu_holds_give_the_same_bits_each_time(monkeypat
 
 
 @emulated
-@pytest.mark.parametrize(("kv_format", "heads"), [("fp8", 16), ("bf16", 64)])
-def test_the_machine_code_is_legal_and_fits(kv_format, heads):
-    problem = meta_problem(Shape(4, 1024, heads), kv_format, KNOWN_DEVICES["sm90"], kv_layout="paged", page_size=64)
+@pytest.mark.parametrize(
+    ("kv_format", "heads", "layout"),
+    [("fp8", 16, "ragged"), ("fp8", 16, "paged"), ("bf16", 64, "paged"), ("fp8_ds_mla", 64, "topk")],
+)
+def test_the_machine_code_is_legal_fits_and_overlaps_its_products(kv_format, heads, layout):
+    form = {"kv_layout": layout, "page_size": 1 if layout == "ragged" else 64}
+    problem = meta_problem(Shape(4, 1024, heads), kv_format, KNOWN_DEVICES["sm90"], **form)
     variant = triton_plan(problem, HopperRow(kv_format=kv_format, programs=132)).variants[0]
     kernel = compile_variant(variant)
     assert kernel.metadata.shared <= variant.shared_bytes <= problem.device.shared_bytes
-    copies = re.findall(r"LDGSTS.*desc\[UR(\d+)\]", disassemble_cubin(kernel.asm["cubin"]))
+    assert variant.stages >= 2
+    code = disassemble_cubin(kernel.asm["cubin"])
+    assert code.count("DEPBAR.LE gsb0, 0x0") < code.count("GMMA") / 2, (
+        "ptxas waits for each product, for want of registers"
+    )
+    copies = re.findall(r"LDGSTS.*desc\[UR(\d+)\]", code)
     assert copies and all(int(register) % 2 == 0 for register in copies), "an odd descriptor is an illegal instruction"

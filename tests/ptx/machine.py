@@ -65,7 +65,7 @@ class Warpgroup:
             (THREAD + 128 * number).astype(U64),
             (THREAD % 32).astype(U64),
         )
-        self.copies, self.operands, self.committed = [], [], []
+        self.copies, self.copy_groups, self.operands, self.committed = [], [], [], []
 
     def read(self, operand):
         return np.full(128, operand, U64) if isinstance(operand, int) else self.registers[operand]
@@ -234,6 +234,12 @@ class Warpgroup:
             barrier = self.block.mbarriers[int(self.address(operands[0], 32)[0])]
             barrier.copies, self.copies = barrier.copies + self.copies, []
             barrier.arrive(self.active.sum(), shared)
+        elif modifiers[1] == "commit_group":
+            self.copy_groups, self.copies = [*self.copy_groups, self.copies], []
+        elif modifiers[1] == "wait_group":
+            while len(self.copy_groups) > operands[0]:
+                for indices, data in self.copy_groups.pop(0):
+                    shared[indices] = data
         elif modifiers[1] == "bulk":  # a prefetch must stay in bounds too
             start = self.address(operands[0])[self.active]
             for offset in (0, self.read(operands[1])[self.active].astype(np.int64) - 16):

@@ -43,8 +43,9 @@ def finish_rows(
     params: KernelParams, out_row: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
     """Stores the LSE where `mask` holds, and returns what normalises each row. A sink counts only in that."""
-    # Masks, not branches: code that runs once is fetched faster in a straight line.
-    tl.store(params.lse + out_row, (row_max + tl.log2(row_sum)) * (1.0 / LOG2_E), mask=mask & (params.has_lse != 0))
+    if params.has_lse != 0:
+        lse = tl.where((row_sum == 0.0) & (params.has_lse < 0), INFINITY, (row_max + tl.log2(row_sum)) * (1.0 / LOG2_E))
+        tl.store(params.lse + out_row, lse, mask=mask)
     row_sum += tl.exp2(sink * LOG2_E - row_max)
     return safe_reciprocal(row_sum)
 
@@ -68,8 +69,15 @@ def _weigh_partials(
     first = first_partial_row(piece.first_program, V)
     source = (tl.minimum(partial, piece.partials - 1) * V.block_m).to(tl.uint32)
     place = tl.expand_dims(source * V.latent + vector * V.partial_vector, -1)
-    means = tl.load(partials + first * V.latent + place + within, cache_modifier=".cg")
-    pairs = tl.load(statistics + first + (source + vector // (V.latent // V.partial_vector)), cache_modifier=".cg")
+    # Both pass by L1. ptxas keeps volatile loads in order, and would otherwise put some after the wait for others.
+    IS_VOLATILE: tl.constexpr = V.arch.startswith("sm")
+    CACHING: tl.constexpr = "" if IS_VOLATILE else ".cg"
+    means = tl.load(partials + first * V.latent + place + within, cache_modifier=CACHING, volatile=IS_VOLATILE)
+    pairs = tl.load(
+        statistics + first + (source + vector // (V.latent // V.partial_vector)),
+        cache_modifier=CACHING,
+        volatile=IS_VOLATILE,
+    )
     # Not a select, which would hold a predicate for each load.
     counts = tl.minimum(tl.maximum(piece.partials.to(tl.float32) - partial.to(tl.float32), 0.0), 1.0)
     sums = (pairs >> 32).to(tl.int32).to(tl.float32, bitcast=True) * counts

@@ -76,11 +76,21 @@ def locate_tokens(
 
 
 @triton.jit
-def load_tensor_scales(params: KernelParams, V: tl.constexpr) -> tl.tuple:
-    """The factors from products of stored values to base-2 logits, and from stored values to real ones."""
-    score_scale = params.score_scale * tl.load(params.q_scale, mask=params.has_q_scale != 0, other=1.0)
+def request_scales(params: KernelParams, V: tl.constexpr) -> tl.tuple:
+    """Q's scale and the whole cache's, where they were given as tensors."""
+    q_scale = tl.load(params.q_scale, mask=params.has_q_scale != 0, other=1.0)
     if V.kv_format == "fp8":
-        kv_scale = tl.load(params.kv_scale, mask=params.has_kv_scale != 0, other=1.0)
-        return score_scale * kv_scale, params.value_scale * kv_scale
+        return q_scale, tl.load(params.kv_scale, mask=params.has_kv_scale != 0, other=1.0)
     else:
-        return score_scale, tl.cast(1.0, tl.float32)
+        return q_scale, tl.cast(1.0, tl.float32)
+
+
+@triton.jit
+def fold_scales(params: KernelParams, scales: tl.tuple) -> tl.tuple:
+    """The factors from products of stored values to base-2 logits, and from stored values to real ones."""
+    return params.score_scale * scales[0] * scales[1], params.value_scale * scales[1]
+
+
+@triton.jit
+def load_tensor_scales(params: KernelParams, V: tl.constexpr) -> tl.tuple:
+    return fold_scales(params, request_scales(params, V))

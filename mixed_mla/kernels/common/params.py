@@ -28,11 +28,11 @@ class KernelParams(NamedTuple):
     q_len: Any  # the mean, rounded down; exact without qo_indptr
     pages: Any  # in the cache
     indices_length: Any  # entries in a row of kv_indices
-    # How to schedule a ragged batch if it turns out to be uniform. A length of 0 leaves that to the device too.
+    # How to schedule a ragged batch if it turns out to be uniform. A length and quota of 0 mean no guess.
     uniform_kv_len: Any
     uniform_quota: Any
     uniform_pitch: Any  # units from the start of one sequence to the start of the next
-    may_overflow: Any  # the shapes allow more units of work than an int32 counts
+    may_overflow: Any  # 1 if the shapes allow more units of work than an int32 counts, and 2 even at one tile a pass
     # For `divide`. A division by a run-time value would take a hundred cycles, each before the first load.
     by_uniform_pitch: Any
     by_pass_rows: Any  # block_m x m blocks
@@ -49,7 +49,7 @@ class KernelParams(NamedTuple):
     causal: Any
     has_kv_scale: Any
     has_sinks: Any
-    has_lse: Any
+    has_lse: Any  # -1 if that of a row with no keys is +inf
     q_rope_offset: Any
 
     # In elements. A query row starts at sequence x skip + token x stride + head x stride, counting tokens over the
@@ -63,3 +63,4 @@ class KernelParams(NamedTuple):
     has_q_scale: Any
     rope_token_stride: Any  # in bytes
     rope_page_stride: Any
+    no_token_from: Any  # top-k: read as unsigned, this slot and all above it mean no token

@@ -8,7 +8,8 @@ work item:
     programs    |0 0 0 0 0|1 1 1 1 1|2 2 2 2 2|     sequence 0 is split, and its two partials are combined
 
 If a quota that is hardly larger lets each sequence start with a fresh program, sequences are padded to whole runs
-instead, so that no program has to start twice.
+instead, so that no program has to start twice. Otherwise each pass may begin with a few empty units, `V.start_cost`,
+which make up for the time that this takes.
 
 Axis 1 of the grid counts these programs. Axis 0 counts m blocks: programs that read the same tiles side by side, each
 for its own query rows of a pass.
@@ -47,6 +48,8 @@ class Cursor(NamedTuple):
     stop: Any
     quota: Any
     total: Any  # the units of all programs, or -1 if sequences are padded
+    is_countable: Any  # if not, every sequence counts as invalid, and so as one tile
+    empty_units: Any  # at the start of each pass
     sequence: Any
     sequence_unit: Any  # the first unit of that sequence
     claimed: Any  # query tokens before this belong to earlier sequences
@@ -66,7 +69,7 @@ class WorkItem(NamedTuple):
     rows: Any  # 0 or less once the program has no more to do
     begin: Any  # tokens, within the sequence
     end: Any
-    pass_unit: Any  # the first unit of this pass, over all programs
+    pass_unit: Any  # the unit of this pass's first tile, over all programs
     quota: Any
     run_limit: Any  # no run that has some of the pass goes on past this unit
 
@@ -92,8 +95,11 @@ def _load_entries(params: KernelParams, sequence: tl.tensor, V: tl.constexpr) ->
 
 
 @triton.jit
-def _span_of(params: KernelParams, sequence: tl.tensor, entries: tl.tuple, V: tl.constexpr) -> Span:
+def _span_of(
+    params: KernelParams, sequence: tl.tensor, entries: tl.tuple, is_countable: tl.tensor, V: tl.constexpr
+) -> Span:
     kv_start, kv_len, valid = V.layout.check_extent(params, entries, V)
+    valid &= is_countable
     if V.qo_indptr_type != "":
         stated_begin, stated_end = saturate_index(entries[len(entries) - 2]), saturate_index(entries[len(entries) - 1])
         q_begin = tl.minimum(tl.maximum(stated_begin, 0), params.total_q)
@@ -120,9 +126,9 @@ def _count_passes(params: KernelParams, sequence: tl.tensor, span: Span, V: tl.c
 
 
 @triton.jit
-def _read_block(params: KernelParams, sequence: tl.tensor, V: tl.constexpr) -> tl.tuple:
+def _read_block(params: KernelParams, sequence: tl.tensor, is_countable: tl.tensor, V: tl.constexpr) -> tl.tuple:
     """Each sequence's passes, tiles and first query token."""
-    span = _span_of(params, sequence, _load_entries(params, sequence, V), V)
+    span = _span_of(params, sequence, _load_entries(params, sequence, V), is_countable, V)
     return _count_passes(params, sequence, span, V), count_tiles(span.kv_len, V), span.q_begin
 
 
@@ -132,15 +138,15 @@ def _least_quota(params: KernelParams, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _choose_quota(params: KernelParams, units: tl.tensor, total: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """The quota, and whether to pad, from the units of every sequence. `planning` does the same for a uniform batch."""
-    least = _least_quota(params, total)
-    most = least + tl.minimum(V.split_slack + quotient(least, 16), MAX_SLACK)
-    quota, fits = least - 1, total < 0
+def _choose_quota(params: KernelParams, units: tl.tensor, unpadded: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """The quota, and whether to pad, from each sequence's units and the quota without padding."""
+    least = _least_quota(params, tl.sum(units, 0))
+    most = tl.minimum(unpadded + 1 + quotient(least, 16), least + MAX_SLACK)
+    quota, fits = least - 1, least < 0
     while ~fits & (quota < most):
         quota += 1
         fits = tl.sum(quotient(units + quota - 1, quota), 0) <= tl.num_programs(1)
-    return tl.where(fits, quota, least), fits
+    return tl.where(fits, quota, unpadded), fits
 
 
 @triton.jit
@@ -154,47 +160,79 @@ def _find_unit(units: tl.tensor, q_begin: tl.tensor, unit: tl.tensor) -> tl.tupl
 
 @triton.jit
 def _start_in_one_block(params: KernelParams, sequence: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """The quota and total; and the first sequence of the run, counted within the block, its first unit and
-    `claimed`."""
-    passes, tiles, q_begin = _read_block(params, sequence, V)
-    units = passes * tiles
+    """The quota and total; the first sequence of the run, counted within the block, and its first unit; `claimed`; and
+    `is_countable`."""
+    passes, tiles, q_begin = _read_block(params, sequence, True, V)
+    units = passes * (tiles + V.start_cost)
     total = tl.sum(units, 0)
-    quota, is_padded = _choose_quota(params, units, total, V)
-    units = tl.where(is_padded, quotient(units + quota - 1, quota) * quota, units)
+    quota, is_padded = _choose_quota(params, passes * tiles, _least_quota(params, total), V)
+    units = tl.where(is_padded, quotient(passes * tiles + quota - 1, quota) * quota, units)
     passed, passed_units, claimed = _find_unit(units, q_begin, tl.program_id(1) * quota)
-    return quota, tl.where(is_padded, -1, total), passed, passed_units, tl.max(claimed, 0)
+    return quota, tl.where(is_padded, -1, total), passed, passed_units, tl.max(claimed, 0), total >= 0
+
+
+@triton.jit
+def as_uniform(flag: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """The same flag, by way of an integer reduction within each warp. `index` counts from 0 or 1.
+
+    After a shuffle, ptxas no longer knows that all threads agree, and compiles every later branch as if they might not.
+    """
+    return tl.max(tl.where(flag, 1, -index), 0) > 0
 
 
 @triton.jit
 def _start_among_blocks(params: KernelParams, sequence: tl.tensor, count: tl.tensor, V: tl.constexpr) -> tl.tuple:
     """As `_start_in_one_block`, for any count of sequences."""
-    units, rough = sequence * 0, (sequence * 0).to(tl.float32)
+    units, all_passes, rough = sequence * 0, sequence * 0, (sequence * 0).to(tl.float32)
     for first in range(0, count, sequence.shape[0]):
-        passes, tiles, _ = _read_block(params, first + sequence, V)
-        units, rough = units + passes * tiles, rough + passes.to(tl.float32) * tiles
-    # float32 counts closely enough to tell an overflow. Then no program has work, and the host has written NaN.
-    total = tl.sum(tl.where(tl.sum(rough, 0) < MAX_UNITS * 1.0, units, 0), 0)
+        passes, tiles, _ = _read_block(params, first + sequence, True, V)
+        tiles += V.start_cost
+        units, all_passes, rough = units + passes * tiles, all_passes + passes, rough + passes.to(tl.float32) * tiles
+    is_countable = as_uniform(tl.sum(rough, 0) < MAX_UNITS * 1.0, sequence + 1)  # float32 is close enough for that
+    # If even the passes may be too many, the host has written NaN, and no program has work.
+    total = tl.sum(
+        tl.where(is_countable, units, tl.where(params.may_overflow > 1, 0, all_passes * (1 + V.start_cost))), 0
+    )
     quota = _least_quota(params, total)
     unit = tl.program_id(1) * quota
     passed, passed_units, claimed, start = total * 0, total * 0, sequence * 0, total * 0
     while (passed == start) & (unit < total):
-        passes, tiles, q_begin = _read_block(params, start + sequence, V)
-        more, more_units, more_claimed = _find_unit(passes * tiles, q_begin, unit - passed_units)
+        passes, tiles, q_begin = _read_block(params, start + sequence, is_countable, V)
+        more, more_units, more_claimed = _find_unit(passes * (tiles + V.start_cost), q_begin, unit - passed_units)
         passed, passed_units, claimed = passed + more, passed_units + more_units, tl.maximum(claimed, more_claimed)
         start += sequence.shape[0]
-    return quota, total, passed, passed_units, tl.max(claimed, 0)
+    return quota, total, passed, passed_units, tl.max(claimed, 0), is_countable
 
 
 @triton.jit
-def offsets_are_uniform(params: KernelParams, index: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """Whether a ragged batch's offsets are exactly the multiples of the lengths that the host guessed."""
-    differ = index * 0 + (params.uniform_kv_len == 0).to(tl.int32)
-    for first in range(0, params.batch + 1, index.shape[0]):
-        entry = tl.minimum(first + index, params.batch)
-        differ |= saturate_index(tl.load(params.kv_indptr + entry)) ^ entry * params.uniform_kv_len
-        if V.qo_indptr_type != "":
-            differ |= saturate_index(tl.load(params.qo_indptr + entry)) ^ entry * params.q_len
-    return tl.max((differ != 0).to(tl.int32), 0) == 0
+def load_offsets(params: KernelParams, index: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """Those entries of a ragged batch's kv_indptr, and of its qo_indptr if it has one."""
+    entry = tl.minimum(index, params.batch)
+    offsets: tl.tuple = (tl.load(params.kv_indptr + entry),)
+    if V.qo_indptr_type != "":
+        offsets += (tl.load(params.qo_indptr + entry),)
+    return offsets
+
+
+@triton.jit
+def _unlike_guess(params: KernelParams, index: tl.tensor, offsets: tl.tuple) -> tl.tensor:
+    entry = tl.minimum(index, params.batch)
+    differ = saturate_index(offsets[0]) ^ entry * params.uniform_kv_len
+    if len(offsets) > 1:
+        differ |= saturate_index(offsets[1]) ^ entry * params.q_len
+    return differ
+
+
+@triton.jit
+def offsets_are_uniform(params: KernelParams, index: tl.tensor, V: tl.constexpr, loaded: tl.tuple = None) -> tl.tensor:
+    """Whether a ragged batch's offsets are exactly the multiples of the lengths that the host guessed.
+
+    `loaded` is what `load_offsets` returned for `index`, if the caller asked early.
+    """
+    differ = _unlike_guess(params, index, load_offsets(params, index, V) if loaded is None else loaded)
+    for first in range(index.shape[0], params.batch + 1, index.shape[0]):
+        differ |= _unlike_guess(params, first + index, load_offsets(params, first + index, V))
+    return (tl.max((differ != 0).to(tl.int32), 0) == 0) & (params.uniform_kv_len > 0)
 
 
 @triton.jit
@@ -205,44 +243,85 @@ def uniform_start(params: KernelParams) -> tl.tuple:
 
 
 @triton.jit
-def first_cursor(params: KernelParams, index: tl.tensor, V: tl.constexpr) -> Cursor:
-    """The start of this program's run. `index` counts from 0, and its size is how many sequences are read at once."""
-    MADE_UP: tl.constexpr = 1 if V.qo_indptr_type != "" else 0
-    count = params.batch + 2 * MADE_UP
-    if False if V.layout.has_ids else offsets_are_uniform(params, index, V):
-        sequence, sequence_unit = uniform_start(params)
-        quota, claimed = params.uniform_quota, sequence * 0
-        is_padded = params.uniform_pitch > count_tiles(params.uniform_kv_len, V)
-        total = tl.where(is_padded & (sequence < params.batch), -1, params.batch * params.uniform_pitch)
-    else:
-        if (count <= index.shape[0]) & (params.may_overflow == 0):
-            quota, total, passed, sequence_unit, claimed = _start_in_one_block(params, index - MADE_UP, V)
-        else:
-            quota, total, passed, sequence_unit, claimed = _start_among_blocks(params, index - MADE_UP, count, V)
-        sequence = passed - MADE_UP
+def _range_of(sequence: tl.tensor, length: tl.tensor, indptr: tl.tensor) -> tl.tuple:
+    """What a uniform batch's `indptr` holds for that sequence."""
+    begin = (sequence * length).to(indptr.dtype.element_ty)
+    return begin, begin + length
+
+
+@triton.jit
+def _cursor_at(start: tl.tuple, empty_units: tl.tensor, entries: tl.tuple) -> Cursor:
+    quota, total, sequence, sequence_unit, claimed, is_countable = start
     unit = tl.program_id(1) * quota
     stop = tl.where(total < 0, unit + quota, tl.minimum(unit + quota, total))
-    return Cursor(unit, stop, quota, total, sequence, sequence_unit, claimed, _load_entries(params, sequence, V))
+    return Cursor(unit, stop, quota, total, is_countable, empty_units, sequence, sequence_unit, claimed, entries)
+
+
+@triton.jit
+def uniform_cursor(params: KernelParams, V: tl.constexpr) -> Cursor:
+    """The start of this program's run, if `offsets_are_uniform`. It reads no memory."""
+    sequence, sequence_unit = uniform_start(params)
+    is_padded = params.uniform_pitch > count_tiles(params.uniform_kv_len, V)
+    total = tl.where(is_padded & (sequence < params.batch), -1, params.batch * params.uniform_pitch)
+    entries = _range_of(sequence, params.uniform_kv_len, params.kv_indptr)
+    if V.qo_indptr_type != "":
+        entries += _range_of(sequence, params.q_len, params.qo_indptr)
+    return _cursor_at(
+        (params.uniform_quota, total, sequence, sequence_unit, total * 0, total == total), total * 0, entries
+    )
+
+
+@triton.jit
+def scanned_cursor(params: KernelParams, index: tl.tensor, V: tl.constexpr, short_index: tl.tensor = None) -> Cursor:
+    """The start of this program's run. `index` counts from 0, and its size is how many sequences are read at once.
+
+    A batch that fits `short_index` takes fewer instructions, for a second copy of the code.
+    """
+    MADE_UP: tl.constexpr = 1 if V.qo_indptr_type != "" else 0
+    count = params.batch + 2 * MADE_UP
+    if short_index is not None and (count <= short_index.shape[0]) & (params.may_overflow == 0):
+        quota, total, passed, sequence_unit, claimed, is_countable = _start_in_one_block(
+            params, short_index - MADE_UP, V
+        )
+    elif (count <= index.shape[0]) & (params.may_overflow == 0):
+        quota, total, passed, sequence_unit, claimed, is_countable = _start_in_one_block(params, index - MADE_UP, V)
+    else:
+        quota, total, passed, sequence_unit, claimed, is_countable = _start_among_blocks(
+            params, index - MADE_UP, count, V
+        )
+    start = quota, total, passed - MADE_UP, sequence_unit, claimed, is_countable
+    return _cursor_at(start, tl.where(total < 0, 0, V.start_cost), _load_entries(params, passed - MADE_UP, V))
+
+
+@triton.jit
+def first_cursor(params: KernelParams, index: tl.tensor, V: tl.constexpr) -> Cursor:
+    """Whichever of the two applies."""
+    if False if V.layout.has_ids else offsets_are_uniform(params, index, V):
+        at = uniform_cursor(params, V)
+    else:
+        at = scanned_cursor(params, index, V)
+    return at
 
 
 @triton.jit
 def _take_work_item(params: KernelParams, at: Cursor, V: tl.constexpr) -> tl.tuple:
-    span = _span_of(params, at.sequence, at.entries, V)
-    tiles = count_tiles(span.kv_len, V)
-    sequence_stop = at.sequence_unit + _count_passes(params, at.sequence, span, V) * tiles
-    tile, earlier_passes = at.unit - at.sequence_unit, at.unit * 0
-    if tile >= tiles:  # rare: the sequence has more query rows than the m blocks hold
-        earlier_passes = quotient(tile, tiles)
-        tile -= earlier_passes * tiles
-    count = tl.minimum(tiles - tile, tl.minimum(at.stop, sequence_stop) - at.unit)
+    span = _span_of(params, at.sequence, at.entries, at.is_countable, V)
+    pass_units = count_tiles(span.kv_len, V) + at.empty_units
+    sequence_stop = at.sequence_unit + _count_passes(params, at.sequence, span, V) * pass_units
+    within, earlier_passes = at.unit - at.sequence_unit, at.unit * 0
+    if within >= pass_units:  # rare: the sequence has more query rows than the m blocks hold
+        earlier_passes = quotient(within, pass_units)
+        within -= earlier_passes * pass_units
+    count = tl.minimum(pass_units - within, tl.minimum(at.stop, sequence_stop) - at.unit)
+    first_tile, stop_tile = tl.maximum(within - at.empty_units, 0), within + count - at.empty_units
 
     # Offsets that run backwards must not give one output row two writers.
     q_begin = tl.maximum(span.q_begin, at.claimed) if V.qo_indptr_type != "" else span.q_begin
     valid = span.valid & ((q_begin == span.q_begin) | (at.sequence == params.batch))
     q_len = span.q_end - q_begin
     first_row = (earlier_passes * tl.num_programs(0) + tl.program_id(0)) * V.block_m
-    rows = tl.where(count > 0, tl.minimum(q_len * params.heads - first_row, V.block_m), 0)
-    end = tl.minimum((tile + count) * V.block_n, span.kv_len)
+    rows = tl.where(stop_tile > first_tile, tl.minimum(q_len * params.heads - first_row, V.block_m), 0)
+    end = tl.minimum(stop_tile * V.block_n, span.kv_len)
 
     work = WorkItem(
         sequence=at.sequence,
@@ -253,9 +332,9 @@ def _take_work_item(params: KernelParams, at: Cursor, V: tl.constexpr) -> tl.tup
         valid=valid.to(tl.int32),
         first_row=first_row,
         rows=rows,
-        begin=tile * V.block_n,
+        begin=first_tile * V.block_n,
         end=end,
-        pass_unit=at.unit - tile,
+        pass_unit=at.unit - within + at.empty_units,
         quota=at.quota,
         run_limit=tl.where(at.total < 0, sequence_stop, at.total),
     )
@@ -265,7 +344,9 @@ def _take_work_item(params: KernelParams, at: Cursor, V: tl.constexpr) -> tl.tup
     sequence, sequence_unit = at.sequence + done.to(tl.int32), tl.where(done, unit, at.sequence_unit)
     unit = tl.where(done & (at.total < 0), at.stop, unit)
     entries = _load_entries(params, sequence, V)
-    return work, Cursor(unit, at.stop, at.quota, at.total, sequence, sequence_unit, q_begin, entries)
+    return work, Cursor(
+        unit, at.stop, at.quota, at.total, at.is_countable, at.empty_units, sequence, sequence_unit, q_begin, entries
+    )
 
 
 @triton.jit

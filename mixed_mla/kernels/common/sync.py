@@ -29,8 +29,11 @@ _MAX_POLLS = tl.constexpr(1024)  # 0.4 us each on an H100
 
 
 @triton.jit
-def _set_tag(word: tl.tensor, TAG: tl.constexpr) -> None:
-    tl.atomic_xchg(word, tl.cast(TAG, tl.int64) << 32, sem="relaxed", scope="gpu")
+def _set_tag(word: tl.tensor, TAG: tl.constexpr, V: tl.constexpr) -> None:
+    if V.arch.startswith("sm"):  # later loads would wait behind an atomic, which costs a cold call 1.3 us on an H100
+        tl.store(word, tl.cast(TAG, tl.int64) << 32, cache_modifier=".wt")
+    else:
+        tl.atomic_xchg(word, tl.cast(TAG, tl.int64) << 32, sem="relaxed", scope="gpu")
 
 
 @triton.jit
@@ -42,9 +45,11 @@ def _has_tag(word: tl.tensor) -> tl.tensor:
 def open_sync_slot(params: KernelParams, V: tl.constexpr) -> None:
     """A program's first act. The slot's second word says that the program is running."""
     slot = sync_slot(params, tl.program_id(1))
-    _set_tag(slot, _SYNC_TAG)
+    _set_tag(slot, _SYNC_TAG, V)
     if V.merge == "wait":
-        _set_tag(slot + 1, _SYNC_TAG)
+        _set_tag(slot + 1, _SYNC_TAG, V)
+        _set_tag(slot + 2, 0, V)  # a whole sector, so that the first arrival need not wait for the rest from DRAM
+        _set_tag(slot + 3, 0, V)
 
 
 @triton.jit
@@ -52,9 +57,9 @@ def close_sync_slot(params: KernelParams, counter_is_used: tl.tensor, V: tl.cons
     """A program's last act. It leaves no tag for a later call, which may be given the same memory."""
     slot = sync_slot(params, tl.program_id(1))
     if not counter_is_used:
-        _set_tag(slot, 0)
+        _set_tag(slot, 0, V)
     if V.merge == "wait":
-        _set_tag(slot + 1, 0)
+        _set_tag(slot + 1, 0, V)
 
 
 @triton.jit

@@ -34,7 +34,7 @@ def _locate_slot(params: KernelParams, work: WorkItem, token: tl.tensor, ids: tl
     """Read as unsigned, any other negative slot lies on a page past the last."""
     slot = saturate_index(ids)
     page = quotient(slot, V.page_size)
-    return page, slot - page * V.page_size, slot != -1
+    return page, slot - page * V.page_size, slot.to(tl.uint32) < params.no_token_from.to(tl.uint32)
 
 
 TOPK_LAYOUT = KVLayout(_load_list_length, _check_list_length, _load_slots, _locate_slot, has_gaps=True)

@@ -111,9 +111,9 @@ class Variant:
         return 1.0
 
     @property
-    def split_slack(self) -> int:
+    def start_cost(self) -> int:
         """Tiles that a program could attend to in the time that starting a second work item takes."""
-        return 1
+        return 0
 
     @property
     def max_partials(self) -> int:

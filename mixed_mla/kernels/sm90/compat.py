@@ -49,10 +49,17 @@ def find_addresses(rings: gl.tuple) -> gl.tuple:
 
 @gluon.constexpr_function
 def _copy_assembly(size: int, whole_lines: bool) -> str:
-    """Copies 16 bytes of each slab. In a row of under 128 bytes, a thread whose target is negative has none."""
-    copy = "cp.async.cg.shared.global.L2::cache_hint" + (".L2::128B" if whole_lines else "")
-    copies = " ".join(f"{copy} [$1+{start * 64}], [$2+{start}], 16, $3, $4;" for start in range(0, size, 128))
-    return copies if size >= 128 else "{ .reg .pred p; setp.ge.s32 p, $1, 0; @p " + copies + " }"
+    """For a thread's four tokens, 16 rows apart: 16 bytes of each slab. The first token's target gives the others'.
+
+    In a row of under 128 bytes, a thread whose target is negative has nothing to copy.
+    """
+    copy = "@p cp.async.cg.shared.global.L2::cache_hint" + (".L2::128B" if whole_lines else "")
+    copies = "".join(
+        f" {copy} [$4+{start * 64 + token * 16 * min(size, 128)}], [${8 + token}+{start}], 16, ${12 + token}, $16;"
+        for token in range(4)
+        for start in range(0, size, 128)
+    )
+    return f"{{ .reg .pred p; setp.ge.s32 p, {'$4' if size < 128 else 0}, 0;{copies} }}"
 
 
 @gluon.jit
@@ -80,7 +87,8 @@ def copy_tokens(
         target = gl.where(byte < WIDTH, target, -1)
     operands = [target, start[:, None] + byte, gl.where(readable, 16, 0)[:, None], policy]
     ASSEMBLY: gl.constexpr = _copy_assembly(BYTES, WHOLE_LINES)
-    gl.inline_asm_elementwise(ASSEMBLY, "=r,r,l,r,l", operands, gl.int32, is_pure=False, pack=1)
+    CONSTRAINTS: gl.constexpr = "=r,=r,=r,=r,r,r,r,r,l,l,l,l,r,r,r,r,l,l,l,l"
+    gl.inline_asm_elementwise(ASSEMBLY, CONSTRAINTS, operands, gl.int32, is_pure=False, pack=4)
 
 
 @gluon.jit
@@ -94,18 +102,13 @@ def _run(ASSEMBLY: gl.constexpr) -> None:
     gl.inline_asm_elementwise(ASSEMBLY, "=r", [], gl.int32, is_pure=False, pack=1)
 
 
-@gluon.constexpr_function
-def _wait_assembly(pending: int) -> str:
-    return f"wgmma.wait_group.sync.aligned {pending};"
-
-
 @gluon.jit
-def free_earlier_operands(PENDING: gl.constexpr) -> None:
-    """Waits for all but the latest products, so that ptxas may reuse their operands' registers.
+def free_earlier_operands() -> None:
+    """Waits for all products but the latest, so that ptxas may reuse their operands' registers.
 
     Gluon's own wait wants an accumulator to return, and the one at hand is still in use.
     """
-    _run(_wait_assembly(PENDING))
+    _run("wgmma.wait_group.sync.aligned 1;")
 
 
 @gluon.jit
@@ -118,22 +121,3 @@ def meet_other_roles() -> None:
 def leave() -> None:
     """Ends a role's threads. Returning would first gather all roles, which takes 0.3 us."""
     _run("exit;")
-
-
-@gluon.jit
-def declare_vote() -> None:
-    """Once, at the top of the kernel."""
-    _run(".reg .pred over_limit;")
-
-
-@gluon.jit
-def any_above(values: gl.tensor, LIMIT: gl.constexpr) -> gl.tensor:
-    """A barrier that is also a vote, for a warpgroup with one value a thread.
-
-    Gluon's reduction takes two trips through shared memory, each over 100 cycles beside a busy ring. Before 3.9,
-    assembly that takes a tensor cannot return a scalar, so a register passes the bit from one block to the next.
-    """
-    limit = gl.to_tensor(LIMIT * 1.0)
-    gl.inline_asm_elementwise("setp.gt.f32 over_limit, $1, $2;", "=r,f,f", [values, limit], gl.int32, False, 1)
-    VOTE: gl.constexpr = "{ .reg .pred p; bar.red.or.pred p, 15, 128, over_limit; selp.b32 $0, 1, 0, p; }"
-    return gl.inline_asm_elementwise(VOTE, "=r", [], gl.int32, is_pure=False, pack=1) != 0

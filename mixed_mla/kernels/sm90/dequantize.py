@@ -35,19 +35,20 @@ def _convert_fp8(words: gl.tensor, ASSEMBLY: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _convert_mxfp4(words: gl.tensor, factors: gl.tensor) -> gl.tuple:
-    TYPES: gl.constexpr = (gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16)
-    return gl.inline_asm_elementwise(_E2M1, "=r,=r,=r,=r,r,r", [words, factors], TYPES, True, 2)
+    return gl.inline_asm_elementwise(
+        _E2M1, "=r,=r,=r,=r,r,r", [words, factors], (gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16), True, 2
+    )
 
 
 @gluon.jit
 def interleave(planes: gl.tuple) -> gl.tensor:
-    """One, two or four planes as one tensor with a new last axis."""
+    """A power of two of planes as one tensor with a new last axis."""
     if len(planes) == 1:
         joined = planes[0]
-    elif len(planes) == 2:
-        joined = gl.join(planes[0], planes[1])
     else:
-        joined = gl.join(gl.join(planes[0], planes[2]), gl.join(planes[1], planes[3]))
+        joined = gl.join(interleave(planes[: len(planes) // 2]), interleave(planes[len(planes) // 2 :])).permute(
+            0, 1, 3, 2
+        )
     return joined.reshape([planes[0].shape[0], planes[0].shape[1], len(planes)])
 
 

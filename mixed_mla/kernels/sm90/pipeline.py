@@ -3,8 +3,9 @@
 Tiles and items are counted from 0 over a program's whole run, and go round rings. Each place in a ring has an mbarrier
 for every hand-over:
 
-    tile:   load --loaded--> score --scored--> accumulate --released--> load
-    item:   load --announced--> both others;   score --summed--> accumulate
+    tile:     load --loaded--> score;   accumulate --released--> load
+    scores:   score --scored--> accumulate --taken--> score;   their ring has one place
+    item:     load --announced--> both others
 """
 
 from typing import Any, NamedTuple
@@ -30,17 +31,18 @@ class Shared(NamedTuple):
     token_scale: Any  # (tokens,); this and the next two are described in `scales`
     key_scales: Any  # (blocks, tokens)
     factors: Any  # (blocks, tokens)
-    p: Any  # (tokens, rows)
-    rescaled: Any  # (1,): whether row_max moved
-    alpha: Any  # (rows,), if it did
+    p: Any  # (rows, tokens)
     loaded: Any
-    scored: Any
     released: Any
+    # For one tile at a time.
+    scores: Any  # their second half: see `scores`
+    row_scale: Any  # (rows,): from those to logits
+    alpha: Any  # (rows,)
+    scored: Any
+    taken: Any
     # For each work item.
     work: Any
-    factor: Any  # (rows,): from its accumulator to the rows that are stored
     announced: Any
-    summed: Any
     staged: Any  # once: the first Q is in shared memory
 
 
@@ -80,36 +82,39 @@ def allocate_shared(V: gl.constexpr) -> Shared:
     return Shared(
         latent=_tiles(V.value_type if V.columns_per_word == 1 else gl.int16, V.latent // V.columns_per_word, V),
         rope=_tiles(V.rope_type if V.rope_bytes == 2 * V.rope else gl.int16, V.rope_bytes // 2, V) if V.rope else (),
-        bias=_vectors(gl.float32, STAGES, TILE),
+        bias=_vectors(gl.float32, STAGES, 1 if V.has_one_bias else TILE),
         token_scale=_vectors(gl.float32, STAGES, TILE) if V.scale_blocks else (),
         key_scales=_tables(gl.float32, STAGES, 4) if V.kv_format == "fp8_ds_mla" else (),
         factors=_tables(V.value_type, STAGES, 32 if IS_MXFP4 else 4) if V.scale_blocks else (),
-        p=() if V.p_replaces_rope else _tiles(V.value_type, ROWS, V),
-        rescaled=_vectors(gl.int32, STAGES, 1),
-        alpha=_vectors(gl.float32, STAGES, ROWS),
+        p=() if V.p_replaces_rope else gl.allocate_shared_memory(V.value_type, [STAGES, ROWS, TILE], swizzled(TILE)),
         loaded=_barriers(STAGES),
-        scored=_barriers(STAGES),
         released=_barriers(STAGES),
+        scores=gl.allocate_shared_memory(gl.float32, [ROWS, TILE // 2], swizzled(TILE // 2, 32)),
+        row_scale=gl.allocate_shared_memory(gl.float32, [ROWS], FLAT),
+        alpha=gl.allocate_shared_memory(gl.float32, [ROWS], FLAT),
+        scored=_barriers(1),
+        taken=_barriers(1),
         work=_vectors(gl.int32, ITEMS, _ITEM_WORDS),
-        factor=_vectors(gl.float32, ITEMS, ROWS),
         announced=_barriers(ITEMS),
-        summed=_barriers(ITEMS),
         staged=_barriers(1),
     )
 
 
 @gluon.jit
-def init_barriers(shared: Shared) -> None:
-    """Place by place, since the compiler puts a barrier between two uses of one buffer."""
-    mbarrier.init(shared.staged.index(0), count=1)
-    # From 0, which the compiler does not know: unrolled, this would take far longer to fetch and run.
-    for place in range(gl.program_id(2), shared.announced.shape[0]):
-        stage = gl.minimum(place, shared.loaded.shape[0] - 1)
-        mbarrier.init(shared.announced.index(place), count=1)
-        mbarrier.init(shared.summed.index(place), count=1)
+def init_tile_barriers(shared: Shared) -> None:
+    """Each takes some 60 cycles, so two roles share the work."""
+    mbarrier.init(shared.taken.index(0), count=1)
+    for stage in gl.static_range(gl.constexpr(shared.loaded.shape[0])):
         mbarrier.init(shared.loaded.index(stage), count=128 + 1)  # each loading thread's copies, and the tables
-        mbarrier.init(shared.scored.index(stage), count=1)
         mbarrier.init(shared.released.index(stage), count=1)
+
+
+@gluon.jit
+def init_item_barriers(shared: Shared) -> None:
+    mbarrier.init(shared.scored.index(0), count=1)
+    mbarrier.init(shared.staged.index(0), count=1)
+    for place in gl.static_range(gl.constexpr(shared.announced.shape[0])):
+        mbarrier.init(shared.announced.index(place), count=1)
 
 
 @gluon.jit
@@ -158,14 +163,23 @@ def load_word(word: gl.shared_memory_descriptor) -> gl.tensor:
 
 
 @gluon.jit
-def announce(shared: Shared, item: gl.tensor, work: WorkItem) -> None:
-    gl.static_assert(len(work) <= _ITEM_WORDS)
+def announce(shared: Shared, item: gl.tensor, work: WorkItem, scales: gl.tuple) -> None:
+    """`scales` are the two of `indexing.fold_scales`."""
+    fields = [scale.to(gl.int32, bitcast=True) for scale in scales]
+    gl.static_assert(len(work) + len(fields) <= _ITEM_WORDS)
     index = gl.arange(0, _ITEM_WORDS, in_each_warp(1, gl.num_warps()))
     words = index
-    for field in gl.static_range(len(work)):
-        words = gl.where(index == field, work[field], words)
+    for field in gl.static_range(len(work) + len(fields)):
+        words = gl.where(index == field, work[field] if field < len(work) else fields[field - len(work)], words)
     at(shared.work, item).store(words)
     hand_over(shared.announced, item)
+
+
+@gluon.jit
+def read_scales(shared: Shared, item: gl.tensor) -> gl.tuple:
+    FIRST: gl.constexpr = len(WorkItem._fields)
+    words = at(shared.work, item)
+    return [load_word(word).to(gl.float32, bitcast=True) for word in (words.slice(FIRST, 1), words.slice(FIRST + 1, 1))]
 
 
 @gluon.jit

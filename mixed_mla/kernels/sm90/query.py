@@ -12,7 +12,7 @@ from mixed_mla.kernels.common.scheduler import WorkItem
 from mixed_mla.kernels.common.softmax import fitting_scales
 from mixed_mla.kernels.sm90.compat import barrier
 from mixed_mla.kernels.sm90.dequantize import in_key_order
-from mixed_mla.kernels.sm90.pipeline import FLAT, swizzled
+from mixed_mla.kernels.sm90.pipeline import swizzled
 
 _ROWS_A_STEP = gl.constexpr(16)
 
@@ -22,7 +22,6 @@ class Query(NamedTuple):
 
     latent: Any  # (rows, columns), in the order and type of the keys
     rope: Any
-    row_scale: Any  # from each row's products to its logits
 
 
 @gluon.jit
@@ -34,9 +33,7 @@ def _allocate_columns(TYPE: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.conste
 def allocate_query(V: gl.constexpr) -> Query:
     ROWS: gl.constexpr = V.block_m
     rope = _allocate_columns(V.rope_type, ROWS, V.rope) if V.rope else ()
-    return Query(
-        _allocate_columns(V.key_type, ROWS, V.latent), rope, gl.allocate_shared_memory(gl.float32, [ROWS], FLAT)
-    )
+    return Query(_allocate_columns(V.key_type, ROWS, V.latent), rope)
 
 
 @gluon.constexpr_function
@@ -56,7 +53,7 @@ def _load_words(start: gl.tensor, COLUMNS: gl.constexpr, V: gl.constexpr) -> gl.
 
 
 @gluon.jit
-def _load_rows(params: KernelParams, work: WorkItem, FIRST: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+def request_query(params: KernelParams, work: WorkItem, FIRST: gl.constexpr, V: gl.constexpr) -> gl.tuple:
     starts = query_pointers(params, work, FIRST + gl.arange(0, _ROWS_A_STEP, gl.SliceLayout(1, _word_layout(32, 4))))
     words: gl.tuple = (_load_words(starts[0], V.latent, V),)
     if V.rope:
@@ -108,13 +105,14 @@ def _store_columns(
 
 
 @gluon.jit
-def stage_query(params: KernelParams, work: WorkItem, query: Query, score_scale: gl.tensor, V: gl.constexpr) -> None:
+def stage_query(params: KernelParams, work: WorkItem, ahead: gl.tuple, query: Query, V: gl.constexpr) -> gl.tuple:
+    """`ahead` has the first rows. Returns, for each step's rows, what undoes their scaling."""
     BY_ROW: gl.constexpr = gl.SliceLayout(1, _word_layout(32, 4))
-    ahead = _load_rows(params, work, 0, V)
+    shrinks: gl.tuple = ()
     for first in gl.static_range(0, gl.constexpr(V.block_m), _ROWS_A_STEP):
         words = ahead
         if first + _ROWS_A_STEP < V.block_m:
-            ahead = _load_rows(params, work, first + _ROWS_A_STEP, V)
+            ahead = request_query(params, work, first + _ROWS_A_STEP, V)
         grow = gl.full([_ROWS_A_STEP], 1.0, gl.float32, BY_ROW)
         shrink = grow
         if V.q_bits:
@@ -125,6 +123,7 @@ def stage_query(params: KernelParams, work: WorkItem, query: Query, score_scale:
         _store_columns(query.latent.slice(first, _ROWS_A_STEP), words[0], grow, V.dequantizes_keys, V)
         if V.rope:
             _store_columns(query.rope.slice(first, _ROWS_A_STEP), words[1], grow, V.dequantizes_rope, V)
-        query.row_scale.slice(first, _ROWS_A_STEP).store(shrink * score_scale)
+        shrinks += (shrink,)
     hopper.fence_async_shared()
     barrier()
+    return shrinks

@@ -3,10 +3,10 @@
 MXFP4: a block's factor is its scale over `token_scale`, the token's largest, times the 2 ** 126 that dequantising
 leaves out. bf16 holds that for any scales. The scores and p are multiplied by `token_scale`.
 
-fp8_ds_mla: each block's scores are summed apart and multiplied by `key_scales`, which is exact. For the values, a
-factor is the scale times `token_scale`, a power of two that brings the token's largest just under 128. Its inverse
-joins p by way of the bias, so that the running maximum keeps the product within fp16 however much the tokens' scales
-differ.
+fp8_ds_mla: the scores are summed in units of the current block's scale, and converted from one block to the next, which
+rounds only float32. `key_scales` are for that, so none is zero. For the values, a factor is the scale times
+`token_scale`, a power of two that brings the token's largest just under 128. Its inverse joins p by way of the bias, so
+that the running maximum keeps the product within fp16 however much the tokens' scales differ.
 """
 
 from triton.experimental import gluon
@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 
 from mixed_mla.kernels.common.indexing import TokenPointers
 from mixed_mla.kernels.common.softmax import INFINITY, exponent_of, fitting_scales, power_of_two
-from mixed_mla.kernels.sm90.pipeline import Shared, at
+from mixed_mla.kernels.sm90.pipeline import Shared, at, in_each_warp
 
 _LEAST_SCALE = gl.constexpr(2.0**-80)  # keeps row_sum, which is multiplied by `token_scale`, within float32
 
@@ -32,17 +32,16 @@ def _load_run(start: gl.tensor, readable: gl.tensor, COUNT: gl.constexpr, V: gl.
 
 
 @gluon.jit
-def load_scales(tokens: TokenPointers, V: gl.constexpr) -> gl.tuple:
-    """Padding is never read."""
+def load_tables(tokens: TokenPointers, V: gl.constexpr) -> gl.tuple:
+    """The bias, and then any block scales, as they are stored. Padding is never read."""
+    tables: gl.tuple = (gl.where(tokens.readable, 0.0, gl.where(tokens.out_of_bounds, float("nan"), -INFINITY)),)
     if V.kv_format == "fp8_ds_mla":
-        return (_load_run((tokens.latent + V.latent).to(gl.pointer_type(gl.float32)), tokens.readable, 4, V),)
+        tables += (_load_run((tokens.latent + V.latent).to(gl.pointer_type(gl.float32)), tokens.readable, 4, V),)
     elif V.kv_format == "mxfp4":
-        scales: gl.tuple = (_load_run(tokens.scales, tokens.readable, V.scale_blocks, V),)
+        tables += (_load_run(tokens.scales, tokens.readable, V.scale_blocks, V),)
         if V.rope:
-            scales += (_load_run(tokens.scales + V.scale_blocks, tokens.readable, V.rope // 32, V),)
-        return scales
-    else:
-        return ()
+            tables += (_load_run(tokens.scales + V.scale_blocks, tokens.readable, V.rope // 32, V),)
+    return tables
 
 
 @gluon.jit
@@ -58,15 +57,31 @@ def _store_mxfp4_tables(shared: Shared, tile: gl.tensor, scales: gl.tuple, V: gl
 
 
 @gluon.jit
-def store_tables(shared: Shared, tile: gl.tensor, tokens: TokenPointers, scales: gl.tuple, V: gl.constexpr) -> None:
-    """The bias too, which every format has."""
-    bias = gl.where(tokens.readable, 0.0, gl.where(tokens.out_of_bounds, float("nan"), -INFINITY))
+def store_tables(shared: Shared, tile: gl.tensor, tables: gl.tuple, V: gl.constexpr) -> None:
+    bias, scales = tables[0], tables[1:]
     if V.kv_format == "fp8_ds_mla":
         grow, shrink = fitting_scales(gl.maximum(gl.max(gl.abs(scales[0]), 1), _LEAST_SCALE), 7)
         bias += (exponent_of(shrink) - 127).to(gl.float32)
         at(shared.token_scale, tile).store(grow)
-        at(shared.key_scales, tile).store(scales[0].permute(1, 0))
+        least = shrink[:, None] * 2.0**-30  # next to the token's largest, this is lost in rounding
+        at(shared.key_scales, tile).store(gl.where(gl.abs(scales[0]) < least, least, scales[0]).permute(1, 0))
         at(shared.factors, tile).store((scales[0] * grow[:, None]).to(gl.float16).permute(1, 0))
     elif V.kv_format == "mxfp4":
         _store_mxfp4_tables(shared, tile, scales, V)
-    at(shared.bias, tile).store(bias)
+    at(shared.bias, tile).store(gl.full([1], bias, gl.float32, in_each_warp(1, 4)) if V.has_one_bias else bias)
+
+
+@gluon.jit
+def token_scales(shared: Shared, tile: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """For a (tokens, rows) block."""
+    return at(shared.token_scale, tile).load(gl.SliceLayout(1, like.type.layout))[:, None]
+
+
+@gluon.jit
+def change_of_scale(shared: Shared, tile: gl.tensor, BLOCK: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """(tokens, 1): from sums in units of that fp8_ds_mla block to those of the next. The rope columns' unit is 1."""
+    scales = at(shared.key_scales, tile)
+    change = scales.slice(BLOCK, 1).permute([1, 0]).load(LAYOUT)
+    if BLOCK < 3:
+        change /= scales.slice(BLOCK + 1, 1).permute([1, 0]).load(LAYOUT)
+    return change

@@ -1,4 +1,4 @@
-"""How the eight accumulating warps store rows and combine partials: the members of `common.tiling.Tiling`."""
+"""How the accumulating warps store rows and combine partials: the members of `common.tiling.Tiling`."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -31,24 +31,25 @@ def store_block(pointer: gl.tensor, values: gl.tensor, rows: gl.tensor, RUN: gl.
 
 
 @gluon.constexpr_function
-def _count_groups(vectors: int) -> int:
-    return max(64 // vectors, 1)
+def _count_groups(vectors: int, warps: int) -> int:
+    return max(8 * warps // vectors, 1)
 
 
 @gluon.constexpr_function
-def _load_layout(vectors: int, columns: int) -> gl.BlockedLayout:
+def _load_layout(vectors: int, columns: int, warps: int) -> gl.BlockedLayout:
     """Threads take different vectors if there are enough. If not, up to four lanes share one, which keeps loads 128
     bytes wide, and after that each warp takes a group of the partials."""
-    lanes, groups = min(max(256 // vectors, 1), 4), _count_groups(vectors)
-    return gl.BlockedLayout([1, 1, 1, columns], [1, lanes, 32 // lanes, 1], [groups, 1, 8 // groups, 1], [3, 2, 1, 0])
+    lanes, groups = min(max(32 * warps // vectors, 1), 4), _count_groups(vectors, warps)
+    spread = [groups, 1, warps // groups, 1]
+    return gl.BlockedLayout([1, 1, 1, columns], [1, lanes, 32 // lanes, 1], spread, [3, 2, 1, 0])
 
 
 @gluon.constexpr_function
-def _gathered_layout(vectors: int, columns: int) -> gl.BlockedLayout:
+def _gathered_layout(vectors: int, columns: int, warps: int) -> gl.BlockedLayout:
     """A thread takes one column of every group."""
-    if _count_groups(vectors) == 1:
-        return _load_layout(vectors, columns)
-    return gl.BlockedLayout([1, 1, 1, 1], [1, 1, 32 // columns, columns], [1, 1, 8, 1], [3, 2, 1, 0])
+    if _count_groups(vectors, warps) == 1:
+        return _load_layout(vectors, columns, warps)
+    return gl.BlockedLayout([1, 1, 1, 1], [1, 1, 32 // columns, columns], [1, 1, warps, 1], [3, 2, 1, 0])
 
 
 @gluon.constexpr_function
@@ -67,12 +68,12 @@ def _vectors_and_columns(VECTORS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: g
 @gluon.jit
 def combine_box(PARTIALS: gl.constexpr, VECTORS: gl.constexpr, V: gl.constexpr) -> Box:
     COLUMNS: gl.constexpr = V.partial_vector
-    GROUPS: gl.constexpr = _count_groups(VECTORS)
-    LOAD: gl.constexpr = _load_layout(VECTORS, COLUMNS)
+    GROUPS: gl.constexpr = _count_groups(VECTORS, gl.num_warps())
+    LOAD: gl.constexpr = _load_layout(VECTORS, COLUMNS, gl.num_warps())
     group = gl.arange(0, GROUPS, _axis(LOAD, 3, 2, 1))[:, None] * (PARTIALS // GROUPS)
     partial = (group + gl.arange(0, PARTIALS // GROUPS, _axis(LOAD, 3, 2, 0))[None, :])[:, :, None]
     vector, column = _vectors_and_columns(VECTORS, COLUMNS, LOAD)
-    out_vector, out_column = _vectors_and_columns(VECTORS, COLUMNS, _gathered_layout(VECTORS, COLUMNS))
+    out_vector, out_column = _vectors_and_columns(VECTORS, COLUMNS, _gathered_layout(VECTORS, COLUMNS, gl.num_warps()))
     return Box(partial, vector, column, out_vector, out_column)
 
 
@@ -80,7 +81,7 @@ def combine_box(PARTIALS: gl.constexpr, VECTORS: gl.constexpr, V: gl.constexpr) 
 def gather_groups(acc: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor) -> gl.tuple:
     """In one trip through shared memory, where reducing across warps would take three."""
     if acc.shape[0] > 1:
-        OUT: gl.constexpr = _gathered_layout(acc.shape[2], acc.shape[3])
+        OUT: gl.constexpr = _gathered_layout(acc.shape[2], acc.shape[3], gl.num_warps())
         BY_VECTOR: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0])
         shared_acc = gl.allocate_shared_memory(
             gl.float32, acc.shape, gl.SwizzledSharedLayout(1, 1, 1, [3, 2, 1, 0]), acc

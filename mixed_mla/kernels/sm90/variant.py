@@ -35,16 +35,19 @@ class HopperVariant(Variant):
     @classmethod
     def configure(cls, problem: Problem, row: HopperRow, inputs: dict[str, Any]) -> Self:
         block_m = row.block_m or next((size for size in (16, 32) if query_rows(problem) <= size), 64)
-        # One more tile is being multiplied.
-        variant = cls(**inputs, block_m=block_m, stages=row.stages + 1, merge="wait", math=row.math)
+        settings: dict[str, Any] = {"block_m": block_m, "merge": "wait", "math": row.math}
+        if block_m == 16 and problem.kv_layout == "ragged" and problem.kv_format != "fp8_ds_mla":
+            variant: Any = SingleWarpgroupVariant(**inputs, **settings, stages=row.stages)
+        else:
+            variant = cls(**inputs, **settings, stages=row.stages + 1)  # one more tile is being multiplied
         while variant.shared_bytes > problem.device.shared_bytes:
             variant = replace(variant, stages=variant.stages - 1)
         return variant
 
     def kernel(self) -> Any:
-        from mixed_mla.kernels.sm90.loop import hopper_kernel  # Gluon's interface changes between releases
+        from mixed_mla.kernels.sm90.specialized_loop import warp_specialized_kernel  # Gluon differs between releases
 
-        return hopper_kernel
+        return warp_specialized_kernel
 
     def compile_options(self) -> dict[str, Any]:
         return {"num_warps": 4, "maxnreg": 128}  # four warpgroups fill an SM's registers
@@ -62,9 +65,13 @@ class HopperVariant(Variant):
         return self.block_m == 64
 
     @property
+    def accumulating_warps(self) -> int:
+        return 8
+
+    @property
     def registers(self) -> tuple[int, int]:
         """Of a thread that scores and of one that accumulates. The loading threads get what is left of 512."""
-        return {16: (152, 136), 32: (144, 144), 64: (112, 168)}[self.block_m]
+        return {16: (136, 144), 32: (128, 152), 64: (104, 176)}[self.block_m]
 
     @property
     def value_type(self) -> tl.dtype:
@@ -118,12 +125,13 @@ class HopperVariant(Variant):
 
     @property
     def shared_bytes(self) -> int:
-        """An upper bound, with room for barriers and reductions."""
+        """An upper bound. It must be close, since a wide block of a 16-bit cache leaves 100 bytes."""
         scales = {"mxfp4": 68, "fp8_ds_mla": 28}.get(self.kv_format, 0)
         p = 0 if self.p_replaces_rope else 2 * self.block_m
-        stage = self.block_n * (2 * self.latent // self.columns_per_word + self.rope_bytes + p + scales + 8)
+        stage = self.block_n * (2 * self.latent // self.columns_per_word + self.rope_bytes + p + scales + 4)
         q = self.block_m * (self.latent + self.rope) * self.key_type.primitive_bitwidth // 8
-        return self.stages * stage + self.items * (64 + 4 * self.block_m) + q + 24 * self.block_m + 3328
+        combine = 256 * self.partial_vector + 512
+        return self.stages * (stage + 16) + self.items * 72 + q + 136 * self.block_m + combine + 160
 
     @property
     def key_step(self) -> int:
@@ -133,16 +141,9 @@ class HopperVariant(Variant):
     @property
     def value_step(self) -> int:
         """Tokens, likewise."""
-        return 16 if self.is_wide else 32 if self.kv_format == "mxfp4" else 64
-
-    @property
-    def key_depth(self) -> int:
-        """Steps whose products are still running while the next is dequantised."""
-        return 1
-
-    @property
-    def value_depth(self) -> int:
-        return 1
+        if self.is_wide and self.columns_per_word > 1:
+            return 16 if self.scale_blocks else 32
+        return 32 if self.kv_format == "mxfp4" else 64
 
     @property
     def holds_copies(self) -> bool:
@@ -150,15 +151,13 @@ class HopperVariant(Variant):
         return self.is_wide
 
     @property
-    def stagger(self) -> int:
-        """If not 0, a tile's p is held back until the next tile's scores have at most so many columns to go.
-
-        Its product with the values then runs beside the next softmax, which would otherwise idle the tensor cores.
-        """
-        return 0
+    def has_one_bias(self) -> bool:
+        """For a whole tile, which lies in one page. The mask then hides the tokens past the end."""
+        is_in_one_page = self.layout.has_id_per_page and self.page_size % self.block_n == 0
+        return not self.scale_blocks and (is_in_one_page or not self.layout.has_ids)
 
     @property
-    def split_slack(self) -> int:
+    def start_cost(self) -> int:
         return 2 if self.is_wide else 1
 
     @property
@@ -181,3 +180,46 @@ class HopperVariant(Variant):
     def partial_run(self) -> int:
         """Stores of 16 bytes then fill whole lines, as they do in order for the wider float32."""
         return 2 if (self.kv_format, self.latent) == ("fp8", 512) else 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SingleWarpgroupVariant(HopperVariant):
+    def kernel(self) -> Any:
+        from mixed_mla.kernels.sm90.single_loop import single_warpgroup_kernel
+
+        return single_warpgroup_kernel
+
+    def compile_options(self) -> dict[str, Any]:
+        return {"num_warps": 4}
+
+    def max_programs(self, device: DeviceInfo) -> int:
+        """The registers hold two. The driver takes 1 KiB for each, and an SM has that much more than one may use."""
+        return device.processors * min((device.shared_bytes + 1024) // (self.shared_bytes + 1024), 2)
+
+    @property
+    def accumulating_warps(self) -> int:
+        return 4
+
+    @property
+    def value_step(self) -> int:
+        return 64
+
+    @property
+    def start_cost(self) -> int:
+        return 2
+
+    @property
+    def max_partials(self) -> int:
+        return 264
+
+    @property
+    def merge_sizes(self) -> tuple[int, ...]:
+        return 2, 4, 8, 16, 32, 64, 128
+
+    @property
+    def merge_vectors(self) -> int:
+        return 1024
+
+    @property
+    def merges_spare(self) -> bool:
+        return False
