@@ -10,11 +10,12 @@ _SHORT_RUN = 1024  # tokens a processor, up to which a second launch adds more t
 def merge_for(problem: Problem, programs: int) -> str:
     """The host cannot see a long sequence among short ones, whose many partials "last" would leave to one program.
 
-    So a second launch is taken wherever it costs little, and "last" only if the mean length is known to be short.
+    "wait" shares them out in the same launch, but is for NVIDIA alone. Elsewhere a second launch is taken wherever it
+    costs little, and "last" only if the mean length is known to be short.
     """
+    if problem.device.arch.startswith("sm"):
+        return "wait"
     blocks = problem.shape.batch * -(-query_rows(problem) // 16)
     if blocks * problem.shape.kv_len > _SHORT_RUN * problem.device.processors:
         return "launch"
-    if problem.kv_layout == "ragged" and programs < (_FEW_PARTIALS + 1) * blocks:
-        return "last"
-    return "wait" if problem.device.arch.startswith("sm") else "launch"
+    return "last" if problem.kv_layout == "ragged" and programs < (_FEW_PARTIALS + 1) * blocks else "launch"

@@ -1,4 +1,4 @@
-"""Rows for the portable loop. The numbers come from the compiled code, and `tune` may well improve on them."""
+"""Rows for the portable loop. Only FP8 on an H100 was timed, so elsewhere `tune` may well improve on them."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,7 +12,7 @@ class _Loop(NamedTuple):
     tile: int
     warps: int = 4
     stages: int = 2
-    residents: int = 1  # programs that a processor holds at once
+    residents: int = 1  # programs for each processor
 
 
 def _loop_for(problem: Problem) -> _Loop:
@@ -27,11 +27,10 @@ def _loop_for(problem: Problem) -> _Loop:
         return _Loop(16, 8, 1)
     if kv_format == "mxfp4":
         return _Loop(64 if kib >= 160 else 32, 8, 3)
-    # A program takes about 92 KiB with 36 KiB a tile, and 56 KiB with half that.
-    if kv_format == "bf16":
-        return _Loop(32, 4, 3, 2 if kib >= 200 else 1)
-    is_large = kv_format == "fp8" and not 160 <= kib < 200
-    return _Loop(64 if is_large else 32, 4, 3, 2 if kib >= 160 else 1)
+    # With 36 KiB a tile, a program takes about 92 KiB. Two on each SM leave twice the partials, and are slower.
+    if kv_format == "fp8_ds_mla":  # its tiles are half that size
+        return _Loop(32, 4, 3, 2 if kib >= 160 else 1)
+    return _Loop(32 if kv_format == "bf16" else 64, 4, 3)
 
 
 def _row_with(loop: _Loop, problem: Problem) -> TritonRow:

@@ -8,7 +8,7 @@ from mixed_mla.heuristics.defaults import candidate_rows, default_row
 from mixed_mla.heuristics.portable import portable_row_for
 from mixed_mla.kernels.compiling import compile_variant
 from mixed_mla.problem import Shape
-from mixed_mla.rows import check_row
+from mixed_mla.rows import TritonRow, check_row
 from mixed_mla.runtime.dispatch import select_row, unsupported_reason
 from mixed_mla.runtime.meta import meta_problem
 from mixed_mla.runtime.precompile import variants_of
@@ -43,6 +43,11 @@ def test_candidates_are_valid_and_run_where_the_default_does(device, kv_format):
 def test_all_sizes_share_a_few_variants(arch, kv_layout, most):
     problems = [meta_problem(shape, "fp8", DEVICES[arch], kv_layout=kv_layout) for shape in RANKED + ODD[:3]]
     assert len({each for problem in problems for each in variants_of(problem, default_row("triton", problem))}) <= most
+
+
+def test_an_h100_gets_the_portable_row_that_was_timed_fastest():
+    rows = {portable_row_for(meta_problem(shape, "fp8", DEVICES["sm90"])) for shape in RANKED}
+    assert rows == {TritonRow(programs=132, tile=64, warps=4, stages=3, merge="wait")}
 
 
 @pytest.mark.compiled
