@@ -19,6 +19,13 @@ def pytest_configure(config):
         torch.set_num_threads(2)  # the workers already fill the cores
 
 
+def pytest_itemcollected(item):
+    """So that `-m gpu` selects every test that uses the GPU at hand."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if HAS_GPU and "device" in item.fixturenames and "device" not in parameters:
+        item.add_marker(pytest.mark.gpu)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA or ROCm GPU")
