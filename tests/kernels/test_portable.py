@@ -81,7 +81,7 @@ def paths_where(condition):
 
 
 @pytest.fixture(params=PATHS)
-def path(request, monkeypatch):
+def path(request, monkeypatch, device):  # `device` puts its tests in the GPU suite
     if request.param.chip == "sm80":
         monkeypatch.setattr(variant, "_has_fp8", lambda *_: False)
         triton_backend._loaded_kernel.cache_clear()
