@@ -87,6 +87,13 @@ def test_a_bad_page_or_a_live_nan_spoils_its_sequence_alone():
 
 
 @both_loops
+def test_an_empty_sequence_never_shows_what_the_ring_held(page_size):
+    case = paged_case([0, 9, 0], page_size=page_size)
+    poison(case, case.slots(1))
+    check(case, 1)
+
+
+@both_loops
 def test_scores_that_keep_rising(page_size):
     """The loops put off rescaling. Here each head's scores climb at its own rate, from far below to far above that."""
     case = paged_case([640], kv_format="bf16", q_gain=0.1, margin=0, page_size=page_size)

@@ -47,7 +47,7 @@ class _Source(NamedTuple):
 def _fill_place(source: _Source, shared: Shared, tile: gl.tensor, V: gl.constexpr) -> None:
     """Starts one group of copies, which is empty past the item's end. Tiles count from 0 in each item."""
     first = source.work.begin + tile * TILE
-    if first < source.work.end:
+    if first < gl.maximum(source.work.end, 1):  # an empty sequence has one tile, which must be zeros
         tokens = locate_tokens(source.params, source.work, copied_tokens(first), first, V)
         start_copies(shared, source.addresses, tile, tokens, source.policy, V)
     async_copy.commit_group()
@@ -155,10 +155,10 @@ def _attend_tiles(source: _Source, shared: Shared, score_scale: gl.tensor, V: gl
 def single_warpgroup_kernel(params: KernelParams, V: gl.constexpr) -> None:
     gl.static_assert(V.block_m == 16 and not V.layout.has_ids and V.kv_format != "fp8_ds_mla")
     offsets, scales = request_inputs(params, V)
-    begin_program(params, V)
     shared = allocate_shared(V)
     addresses = ring_addresses(shared, V)
     work, cursor = first_work_item(params, offsets, V)
+    begin_program(params, V)
     last = no_slice()
     while tl.condition(work.rows > 0, disable_licm=True):  # hoisted addresses would delay the first copy
         score_scale, value_scale = fold_scales(params, scales)
