@@ -39,7 +39,8 @@ def first_work_item(params: KernelParams, offsets: gl.tuple, V: gl.constexpr) ->
     """And the cursor after it. A ragged batch is taken to be uniform while its offsets are on their way."""
     index = gl.arange(0, 128, in_each_warp(4, 4))
     if V.layout.has_ids:
-        cursor = scanned_cursor(params, index, V, gl.arange(0, 32, in_each_warp(1, 4)))
+        EACH: gl.constexpr = 1 if V.qo_indptr_type == "" else 2  # room for 32 sequences beside the made-up ones
+        cursor = scanned_cursor(params, index, V, gl.arange(0, 32 * EACH, in_each_warp(EACH, 4)))
         work, cursor = next_work_item(params, cursor, V)
     else:
         work, cursor = next_work_item(params, uniform_cursor(params, V), V)
