@@ -18,7 +18,7 @@ import submission
 from mixed_mla import AiterPersistentRow, AiterSplitRow, CDNA4Row, HopperRow, TorchRow, TritonRow
 from mixed_mla.api import arguments, competition
 from mixed_mla.backends import aiter_backend
-from mixed_mla.device import KNOWN_DEVICES, DeviceInfo
+from mixed_mla.device import KNOWN_DEVICES, DeviceInfo, describe_device
 from mixed_mla.heuristics.aiter import default_aiter_row
 from mixed_mla.problem import Shape
 from mixed_mla.runtime import dispatch
@@ -47,6 +47,13 @@ def double(request, monkeypatch, device):
             module,
             "describe_device",
             lambda _: DeviceInfo("AMD Instinct MI355X", "gfx950", aiter_double.CUS, 160 * 1024),
+        )
+    if device == "cuda":
+        from mixed_mla.backends import triton_backend
+
+        real, bind = describe_device(torch.device(device)), triton_backend.bind_triton
+        monkeypatch.setattr(
+            triton_backend, "bind_triton", lambda problem, *row, **how: bind(replace(problem, device=real), *row, **how)
         )
     dispatch._log_fallback.cache_clear()
     yield aiter_double.install(getattr(request, "param", "pinned"))
