@@ -40,16 +40,16 @@ TABLES: dict[str, dict[tuple[int, int], Row]] = {
         (256, 1024): AiterPersistentRow(q_format="fp8", fast_mode=False),  # a sequence, with either planner
         (256, 8192): AiterPersistentRow(q_format="fp8", fast_mode=False),
     },
-    # Chosen by `mixed-mla tune` on an H100 80GB HBM3.
+    # The fastest of those timed on an H100 80GB HBM3.
     "H100": {
         (4, 1024): HopperRow(programs=64),
         (4, 8192): HopperRow(programs=128),
         (32, 1024): HopperRow(programs=128),
-        (32, 8192): HopperRow(kv_format="fp8", programs=132),
+        (32, 8192): HopperRow(programs=128),
         (64, 1024): HopperRow(programs=128),
-        (64, 8192): HopperRow(kv_format="fp8", programs=128, stages=3),
+        (64, 8192): HopperRow(programs=128),
         (256, 1024): HopperRow(programs=256),
-        (256, 8192): HopperRow(kv_format="fp8", programs=128, stages=3),
+        (256, 8192): HopperRow(programs=128, stages=3),
     },
 }
 
