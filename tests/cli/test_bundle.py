@@ -6,7 +6,9 @@ import itertools
 import json
 import random
 import re
+import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 import types
@@ -16,7 +18,6 @@ import pytest
 from cli_support import ROOT, append, copy_project, own_top_level_modules, run_cli
 
 import reference
-from configs import TABLES
 from mixed_mla.device import KNOWN_DEVICES
 from mixed_mla.formats.registry import COMPETITION_FORMATS
 from mixed_mla.rows import BACKENDS, TorchRow
@@ -79,13 +80,18 @@ def test_kernelguard_finds_the_bundle_valid(settings):
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize("version", ["pinned", "newest"])
-def test_bundle_runs_every_mi355x_row(tmp_path, monkeypatch, version):
+@pytest.mark.parametrize(
+    ("version", "table"), [("pinned", "configs.py"), ("newest", "configs.py"), ("pinned", "tests/cli/configs_v1.py")]
+)
+def test_bundle_runs_every_mi355x_row(tmp_path, monkeypatch, version, table):
+    """configs_v1.py is the table of the first release, which users may have kept. It is never edited."""
+    shutil.copy(ROOT / table, copy_project(tmp_path) / "configs.py")
+    (path := tmp_path / "bundle.py").write_text(source_of(tmp_path), encoding="utf-8")
     monkeypatch.setitem(sys.modules, "bundle", None)  # removed afterwards
-    bundle = load_module("bundle", write_bundle(tmp_path))
+    bundle = load_module("bundle", path)
     aiter_double.pretend_mi355x(bundle)
     data = reference.generate_input(2, 1, 2048, seed=0)  # the rows' settings, on a size that suits a CPU
-    assert repr(bundle.TABLES) == repr(TABLES)
+    assert repr(bundle.TABLES) == repr(runpy.run_path(str(ROOT / table))["TABLES"])
     double = aiter_double.install(version)
     try:
         for row in set(bundle.TABLES["MI355X"].values()):
