@@ -88,7 +88,8 @@ def start_tile(
     for part in gl.static_range(2):
         tile, tokens = ring[part].index(stage), locate_tokens(params, work, token[part], ids[part], V)
         readable = tokens.readable | (not V.layout.has_ids)
-        pointers = runs_from(gl.where(readable, tokens[part], params.q.to(params.kv.dtype)), tile.shape[1])
+        start = gl.where(readable, tokens[part], params.q.to(params.kv.dtype))
+        pointers = runs_from(gl.multiple_of(start, 16), tile.shape[1])  # from 3.8, a select loses the alignment
         if V.layout.has_gaps and V.kv_format == "fp8":
             global_load_to_shared(tile, pointers, readable[:, None], 0)
         else:
