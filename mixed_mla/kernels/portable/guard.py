@@ -23,19 +23,20 @@ def _reduce_slice(pointers: tl.tuple, start: tl.tensor, count: tl.tensor, SIZE: 
     """The pointers are to a sequence's first. Its output is cut into SIZE slices, so a thread holds 32 floats."""
     out, means, lses = pointers
     RUNS: tl.constexpr = 64 // SIZE  # of 128 columns
-    place, column = start + tl.arange(0, RUNS)[:, None, None] * 128, tl.arange(0, 128)[None, None, :]
-    row_max, row_sum = tl.full([RUNS, 1, 1], LOWEST, tl.float32), tl.zeros([RUNS, 1, 1], tl.float32)
-    acc = tl.zeros([RUNS, 1, 128], tl.float32)
+    # Values are loaded with two axes, since Triton's releases differ in how they lay out three.
+    place, head = start + tl.arange(0, RUNS * 128)[None, :], (start + tl.arange(0, RUNS)[None, :, None] * 128) >> 9
+    row_max, row_sum = tl.full([1, RUNS, 1], LOWEST, tl.float32), tl.zeros([1, RUNS, 1], tl.float32)
+    acc = tl.zeros([1, RUNS, 128], tl.float32)
     for first in range(0, count, SIZE):
-        partial = first + tl.arange(0, SIZE)[None, :, None]
-        source = tl.minimum(partial, count - 1) * _PARTIAL + place  # one past the last repeats it, unweighted
-        values, lse = tl.load(means + (source + column)), tl.load(lses + (source >> 9))
-        lse = tl.where(partial < count, lse * LOG2_E, -INFINITY)
-        new_max = tl.maximum(row_max, tl.max(lse, 1, keep_dims=True))
+        partial = first + tl.arange(0, SIZE)[:, None]
+        source = tl.minimum(partial, count - 1)  # one past the last repeats it, unweighted
+        values = tl.load(means + (source * _PARTIAL + place)).reshape(SIZE, RUNS, 128)
+        lse = tl.where(partial[:, None] < count, tl.load(lses + (source[:, None] * 16 + head)) * LOG2_E, -INFINITY)
+        new_max = tl.maximum(row_max, tl.max(lse, 0, keep_dims=True))
         alpha, weights = tl.exp2(row_max - new_max), tl.exp2(lse - new_max)
-        acc = acc * alpha + tl.sum(values * weights, 1, keep_dims=True)
-        row_max, row_sum = new_max, row_sum * alpha + tl.sum(weights, 1, keep_dims=True)
-    tl.store(out + (place + column), acc * (1.0 / row_sum))
+        acc = acc * alpha + tl.sum(values * weights, 0, keep_dims=True)
+        row_max, row_sum = new_max, row_sum * alpha + tl.sum(weights, 0, keep_dims=True)
+    tl.store(out + place, (acc * (1.0 / row_sum)).reshape(place.shape))
 
 
 @triton.jit
