@@ -54,4 +54,5 @@ def compile_variant(variant: Variant) -> CompiledKernel:
         constexprs={"V": variant},
         attrs={path: [["tt.divisibility", divisor]] for path, divisor in divisors.items() if divisor > 1},
     )
-    return triton.compile(source, target=target_of(variant.arch), options=variant.compile_options())
+    options = {"enable_fp_fusion": True, **variant.compile_options()}  # Triton 3.9 warns that this default will go
+    return triton.compile(source, target=target_of(variant.arch), options=options)
