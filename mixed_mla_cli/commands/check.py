@@ -151,7 +151,8 @@ def _describe_device(project: Project, submission: Submission, args: argparse.Na
     line += ", emulated on the CPU"
     if args.aiter:
         return f"{line}, with aiter's kernels from {args.aiter}"
-    if submission.has_rows and not args.backend:
+    forced = [getattr(submission.module, name, None) for name in ("BACKEND", "KV_FORMAT")]
+    if submission.has_rows and forced[0] is None and forced[1] != "mxfp4":
         return (
             f"{line}\nWithout --aiter CHECKOUT, aiter's rows run on Triton, so this is not what the runner would run."
         )

@@ -34,6 +34,7 @@ def test_a_bundle_passes(capsys, tmp_path):
     assert run_cli(capsys, "bundle", "--backend", "triton", "--out", tmp_path / "upload.py").status == 0
     run = check(capsys, tmp_path / "upload.py", shapes="4x1024")
     assert run.status == 0 and "4096 of 4096  pass" in run.out and "waves of at most" in run.out, run
+    assert "--aiter" not in run.out  # this bundle never runs it
 
 
 def test_a_strangers_plain_triton_passes(capsys):
