@@ -8,7 +8,7 @@ from mixed_mla.rows import AiterPersistentRow, AiterSplitRow, Row
 def default_aiter_row(kv_format: str, shape: Shape, device_info: DeviceInfo) -> Row:
     """The row for one shape. For MXFP4, which aiter cannot read, it is a row that `check_row` refuses."""
     tokens = shape.batch * shape.kv_len // device_info.processors  # of each CU
-    # With bf16 Q, 128 tokens of an FP8 cache take 4.6 us to issue and 3.1 to arrive. Quantising Q takes about 6.
+    # With bf16 Q, 128 tokens of an FP8 cache take 4.4 us to issue and 3.1 to arrive. Quantising Q takes about 6.
     q_format = "fp8" if kv_format == "fp8" and tokens > 512 else "bf16"
     # The other planner gives all CUs the same, but only in whole pieces of at least 196 tokens.
     is_even = device_info.arch == "gfx950" and tokens >= 196 and device_info.processors % max(shape.batch, 1) == 0
