@@ -1,8 +1,12 @@
 """Compiles a Variant. Signatures are explicit, so no GPU is needed and no run-time value causes a recompilation."""
 
+import ast
+from typing import Any
+
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.jit import JITCallable
 
 from mixed_mla.kernels.common.params import KernelParams
 from mixed_mla.kernels.common.variant import Variant
@@ -38,8 +42,22 @@ def target_of(arch: str) -> GPUTarget:
     return GPUTarget("cuda", int(arch.removeprefix("sm")), 32)
 
 
+_hashed: set[int] = set()
+
+
+def _hash_callees_first(function: Any) -> str:
+    """In any other order, Triton 3.6's key depends on what the process hashed before, and misses the disk cache."""
+    _hashed.add(id(function))
+    for node in ast.walk(function.parse()):
+        callee = function.fn.__globals__.get(node.id) if isinstance(node, ast.Name) else None
+        if isinstance(callee, JITCallable) and id(callee) not in _hashed:
+            _hash_callees_first(callee)
+    return function.cache_key
+
+
 def compile_variant(variant: Variant) -> CompiledKernel:
     kernel, listed = variant.kernel(), _parameter_types(variant)
+    _hash_callees_first(kernel)
     types = [listed.get(name, ("i32", 1)) for name in KernelParams._fields]
     divisors: dict[tuple[int, ...], int] = {(0, i): divisor for i, (_, divisor) in enumerate(types)}
     divisors |= {(i,): 16 for i, name in enumerate(variant.more_arguments.values(), 2) if name[0] == "*"}
