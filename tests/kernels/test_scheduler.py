@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton.language as tl
 from cases import assert_correct, make_case, same_bits
 
+import submission
 from mixed_mla import TritonRow
 from mixed_mla.backends import triton_backend
 from mixed_mla.device import KNOWN_DEVICES
@@ -14,6 +16,7 @@ from mixed_mla.kernels import planning
 from mixed_mla.kernels.common import combine_launch, epilogue, scheduler
 from mixed_mla.kernels.common.division import divisor
 from mixed_mla.kernels.common.workspace import workspace_bytes
+from mixed_mla.kernels.portable import loop
 from mixed_mla.kernels.portable.variant import PortableVariant
 from mixed_mla.problem import Shape
 from mixed_mla.rows import KV_FORMATS, check_row
@@ -28,9 +31,6 @@ def uniform_case(batch, kv_len, **options):
 @pytest.fixture
 def work_items(monkeypatch):
     """(program, sequence, begin, end) of each work item that the interpreter finishes."""
-    import triton.language as tl
-
-    from mixed_mla.kernels.portable import loop
 
     def record(params, work, *rest):
         fields = tl.program_id(1), work.sequence, work.begin, work.end
@@ -118,6 +118,47 @@ def test_offsets_that_only_start_like_a_uniform_batch():
     for index in (([0, 1, 2], [0, 32, 50]), ([0, 1, 1], [0, 32, 64]), ([0, 1, 2], [0, 32, 65])):
         changed = case.with_index(*index)
         assert_correct(changed, *changed.run(TritonRow(programs=4, tile=16)))
+
+
+@pytest.mark.interpreter
+def test_a_uniform_batch_followed_by_a_query_of_no_sequence():
+    case = uniform_case(2, 32, q_lens=[1, 2], heads=1)
+    case = case.with_index([0, 1, 2], case.index[1])
+    assert_correct(case, *case.run(TritonRow(programs=2, tile=16)))
+
+
+@pytest.mark.interpreter
+def test_uniform_offsets_that_run_past_the_cache_as_config_says_they_do():
+    case = uniform_case(3, 32, heads=1).with_index([0, 1, 2, 3], [0, 48, 96, 144])
+    data = case.competition_data()
+    data[4]["kv_seq_len"] = 48
+    assert_correct(case, submission.run_row(data, TritonRow(programs=9, tile=16, merge="launch")))
+
+
+@pytest.mark.interpreter
+def test_offsets_that_go_wrong_beyond_the_first_block_of_sequences(monkeypatch):
+    monkeypatch.setattr(loop, "SCAN", tl.constexpr(4))
+    case = uniform_case(4, 16, heads=1)
+    shorter = case.with_index(case.index[0], [0, 16, 32, 48, 50])
+    assert_correct(shorter, *shorter.run(TritonRow(programs=4, tile=16)))
+    case = uniform_case(9, 16, heads=1)
+    backwards = case.with_index([0, 6, 0, 0, 0, 1, 2, 3, 6, 9], case.index[1])
+    assert_correct(backwards, *backwards.run(TritonRow(programs=12, tile=16)))
+
+
+@pytest.mark.interpreter
+def test_programs_that_leave_two_partials(work_items):
+    case = uniform_case(3, 16 * 8, heads=1)
+    assert_correct(case, *case.run(TritonRow(programs=4, tile=16, merge="launch")))
+    assert [item[:2] for item in work_items] == [(0, 0), (1, 0), (1, 1), (2, 1), (2, 2), (3, 2)]
+
+
+@pytest.mark.interpreter
+def test_more_query_rows_than_the_m_blocks_hold(monkeypatch):
+    """Two passes of two m blocks, each split, and each beginning at another head."""
+    monkeypatch.setattr(planning, "_MAX_M_BLOCKS", 2)
+    case = uniform_case(1, 48, q_lens=3, heads=37, sinks=True)
+    assert_correct(case, *case.run(TritonRow(programs=8, tile=16, merge="launch")))
 
 
 def test_more_tiles_than_an_int32_counts_give_nan(device):
