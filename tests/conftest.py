@@ -16,7 +16,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA or ROCm GPU")
     config.addinivalue_line("markers", "interpreter: runs Triton on CPU tensors, which is set up only without a GPU")
     if "PYTEST_XDIST_WORKER" in os.environ:
-        torch.set_num_threads(2)  # the workers already fill the cores
+        torch.set_num_threads(1)  # the workers already fill the cores, and idle threads would spin
 
 
 def pytest_itemcollected(item):
