@@ -22,6 +22,7 @@ from mixed_mla_cli.bench.batch import Batch, Paging, paging_for
 from mixed_mla_cli.bench.calls import LibraryCall
 from mixed_mla_cli.bench.timing import Method, Stopwatch
 from mixed_mla_cli.commands import bench as command
+from mixed_mla_cli.emulator.aiter import operators
 from mixed_mla_cli.workloads import parse_workload, parse_workloads
 
 CPU = torch.device("cpu")
@@ -140,7 +141,7 @@ def test_every_peer_is_right_in_every_suite(capsys, tmp_path, monkeypatch):
 
 def test_the_aiter_peer_hands_over_a_valid_plan():
     def decode_persistently(q, kv, out, *offsets_and_q_len, sm_scale, q_scale, kv_scale, **plan):
-        """The double models this mode only as its two launches."""
+        """The double models only the first of this mode's two launches."""
         *offsets, q_len = offsets_and_q_len
         work = [plan[name] for name in ("work_meta_data", "work_indptr", "work_info_set")]
         merges = [plan[name] for name in ("reduce_indptr", "reduce_final_map", "reduce_partial_map")]
@@ -148,7 +149,7 @@ def test_the_aiter_peer_hands_over_a_valid_plan():
         aiter.mla_decode_stage1_asm_fwd(
             q, kv, *offsets, None, *work, q_len, 1, 1, sm_scale, *parts, out, q_scale, kv_scale
         )
-        aiter.mla_reduce_v1(*parts, *merges, q_len, out)
+        operators.mla_reduce_v1(*parts, *merges, q_len, out)
 
     batch = make_batch("700+300")
     aiter_double.install("pinned")
