@@ -48,8 +48,9 @@ _hashed: set[int] = set()
 def _hash_callees_first(function: Any) -> str:
     """In any other order, Triton 3.6's key depends on what the process hashed before, and misses the disk cache."""
     _hashed.add(id(function))
+    scope = function.get_capture_scope()
     for node in ast.walk(function.parse()):
-        callee = function.fn.__globals__.get(node.id) if isinstance(node, ast.Name) else None
+        callee = scope.get(node.id) if isinstance(node, ast.Name) else None
         if isinstance(callee, JITCallable) and id(callee) not in _hashed:
             _hash_callees_first(callee)
     return function.cache_key
