@@ -12,7 +12,7 @@ from mixed_mla.rows import CDNA4Row
 def cdna4_rows(problem: Problem) -> list[CDNA4Row]:
     """The default first, then the others worth timing. There are none for a cache that the loop does not read."""
     programs = problem.device.processors
-    row = CDNA4Row(kv_format=problem.kv_format, programs=programs, merge=merge_for(problem, programs))
+    row = CDNA4Row(kv_format=problem.kv_format, programs=programs, merge=merge_for(problem, programs, few_partials=4))
     if row.fault or problem.widths != Widths() or problem.tensors.kv.dtype == torch.float8_e4m3fnuz:
         return []
     counts = programs, programs // 2, programs * 2

@@ -38,7 +38,7 @@ def _row_with(loop: _Loop, problem: Problem) -> TritonRow:
         tile=loop.tile,
         warps=loop.warps,
         stages=loop.stages,
-        merge=merge_for(problem, programs),
+        merge=merge_for(problem, programs, few_partials=1),
     )
 
 

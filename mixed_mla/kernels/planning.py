@@ -10,7 +10,7 @@ from mixed_mla.kernels.common.division import divisor
 from mixed_mla.kernels.common.scheduler import MAX_SLACK, MAX_UNITS
 from mixed_mla.kernels.common.softmax import LOG2_E
 from mixed_mla.kernels.common.variant import Variant
-from mixed_mla.kernels.registry import MAIN_LOOPS
+from mixed_mla.kernels.registry import COMBINES, MAIN_LOOPS
 from mixed_mla.problem import Problem
 from mixed_mla.rows import Row
 
@@ -61,7 +61,7 @@ def plan_launches(problem: Problem, row: Any, loop: type[Variant] | None = None)
     blocks = -(-query_rows(problem) // variant.block_m)
     m_blocks = -(-blocks // -(-blocks // _MAX_M_BLOCKS))  # so that the passes are equally full
     programs = min(row.programs, variant.max_programs(problem.device), variant.max_partials)
-    second = variant.second_launch() or CombineVariant.after(variant)
+    second = COMBINES.get(variant.arch, CombineVariant).after(variant)
     variants = (variant, second) if variant.merge == "launch" else (variant,)
     return Plan(variants, (m_blocks, max(programs // m_blocks, 1), 1))
 

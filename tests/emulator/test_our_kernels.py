@@ -92,3 +92,11 @@ def test_the_q_quantiser(double, batch):
     assert received.q_scale.item() == pytest.approx(q.abs().max().item() / 448)
     expected = (q.float() * (1 / received.q_scale)).clamp(-448, 448).to(torch.float8_e4m3fn)
     assert torch.equal(received.Q.view(torch.uint8), expected.view(torch.uint8))
+
+
+@pytest.mark.parametrize("form", [{"heads": 24}, {"widths": (256, 32), "kv_format": "bf16"}], ids=["32-rows", "256+32"])
+def test_the_portable_loop_takes_the_chips_own_second_launch(form):
+    case = make_case([330, 0, 70], **form)
+    with emulating("gfx950") as gpu:
+        assert_correct(case, *case.run(TritonRow(programs=7, merge="launch")))
+    assert gpu.launches[-1].instructions().max() <= 800 and not gpu.hazards

@@ -66,10 +66,6 @@ class Variant:
         """The jit function, which takes (KernelParams, V)."""
         raise NotImplementedError
 
-    def second_launch(self) -> "Variant | None":
-        """For merge="launch", if the loop has a combine of its own."""
-        return None
-
     def compile_options(self) -> dict[str, Any]:
         return {"num_warps": self.warps, "num_stages": self.stages}
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 import torch
 import triton
 
+from mixed_mla.kernels.common.combine_launch import CombineVariant
 from mixed_mla.kernels.common.variant import Variant
 from mixed_mla.problem import Problem, Widths
 from mixed_mla.rows import CDNA4Row
@@ -36,9 +37,6 @@ class CDNA4Variant(Variant):
 
         return cdna4_kernel
 
-    def second_launch(self) -> Variant:
-        return CDNA4CombineVariant(**self.inputs(), merge="launch")
-
     def compile_options(self) -> dict[str, Any]:
         # Before 3.8, LLVM copies every product out of an AGPR unless it is held to half the registers. FP8 with ids
         # needs more than that, and has the time.
@@ -63,6 +61,13 @@ class CDNA4Variant(Variant):
 
 @dataclass(frozen=True, kw_only=True)
 class CDNA4CombineVariant(CDNA4Variant):
+    @classmethod
+    def after(cls, first: Variant) -> Variant:
+        """It serves the portable loop too, but that must not come to depend on an untested release's Gluon."""
+        if cls.is_tested():
+            return cls(**first.inputs(), block_m=first.block_m, merge="launch")
+        return CombineVariant.after(first)
+
     def kernel(self) -> Any:
         from mixed_mla.kernels.gfx950.tiling import cdna4_combine_kernel
 
