@@ -7,14 +7,15 @@ from mixed_mla.rows import HopperRow
 
 
 def _gains_from_pairs(problem: Problem) -> bool:
-    """Whether two programs an SM beat one on an H100, for the loop that has room for two.
+    """Whether two programs an SM beat one, for the loop that has room for two.
 
-    They leave twice the partials. In return one computes while the other starts a sequence or dequantises MXFP4.
+    They leave twice the partials. In return one computes while the other starts a sequence or dequantises. Long FP8
+    sequences lose 0.6% by that on an H100, but one program alone cannot keep up with an H200's memory.
     """
     (batch, kv_len, _, _), processors = problem.shape, problem.device.processors
     if problem.kv_format == "mxfp4":
         return batch * kv_len >= 384 * processors
-    return batch >= 1.5 * processors and kv_len <= 4096
+    return batch >= 1.5 * processors
 
 
 def hopper_rows(problem: Problem) -> list[HopperRow]:
