@@ -44,3 +44,8 @@ def test_the_guides_errors_are_the_measured_ones():
     for title, errors in measure().items():
         [line] = [line for line in page.splitlines() if line.startswith(f"| {title} |")]
         assert [float(percent) / 100 for percent in re.findall(r"([\d.]+)%", line)] == pytest.approx(errors, rel=0.1)
+
+
+def test_the_readmes_example_runs():
+    out = run_examples((DOCS.parent / "README.md").read_text())["out"]
+    assert out.shape == (1, 16, 512) and out.isfinite().all() and out.any()
