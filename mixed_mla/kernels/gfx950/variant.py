@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-import torch
 import triton
 
+from mixed_mla.heuristics.gfx950 import cdna4_unsupported_cache
 from mixed_mla.kernels.common.combine_launch import CombineVariant
 from mixed_mla.kernels.common.variant import Variant
-from mixed_mla.problem import Problem, Widths
+from mixed_mla.problem import Problem
 from mixed_mla.rows import CDNA4Row
 
 
@@ -20,9 +20,7 @@ class CDNA4Variant(Variant):
     def unsupported_reason(cls, problem: Problem, row: CDNA4Row) -> str | None:
         if problem.device.arch != "gfx950":
             return f"a CDNA4Row needs a gfx950 GPU, got {problem.device.arch}"
-        if problem.widths != Widths() or problem.tensors.kv.dtype == torch.float8_e4m3fnuz:
-            return f"a CDNA4Row reads {Widths()}, and FP8 as e4m3fn; got {problem.widths} of {problem.tensors.kv.dtype}"
-        return None
+        return cdna4_unsupported_cache(problem)
 
     @classmethod
     def configure(cls, problem: Problem, row: CDNA4Row, inputs: dict[str, Any]) -> Self:
