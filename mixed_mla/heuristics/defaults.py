@@ -23,7 +23,8 @@ def default_row(backend: str, problem: Problem) -> Row:
         return default_aiter_row(problem.kv_format, problem.shape, problem.device)
     if backend == "torch":
         return TorchRow(kv_format=problem.kv_format)
-    return (*_chip_rows(problem), portable_row_for(problem))[0]
+    chip_rows = _chip_rows(problem)
+    return chip_rows[0] if chip_rows else portable_row_for(problem)
 
 
 def guard_row(problem: Problem) -> TritonRow:
