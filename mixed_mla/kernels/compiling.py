@@ -45,7 +45,7 @@ def target_of(arch: str) -> GPUTarget:
 _hashed: set[int] = set()
 
 
-def _hash_callees_first(function: Any) -> str:
+def _hash_callees_first(function: Any) -> None:
     """In any other order, Triton 3.6's key depends on what the process hashed before, and misses the disk cache."""
     _hashed.add(id(function))
     scope = function.get_capture_scope()
@@ -53,7 +53,7 @@ def _hash_callees_first(function: Any) -> str:
         callee = scope.get(node.id) if isinstance(node, ast.Name) else None
         if isinstance(callee, JITCallable) and id(callee) not in _hashed:
             _hash_callees_first(callee)
-    return function.cache_key
+    _ = function.cache_key  # computed and kept when first read
 
 
 def compile_variant(variant: Variant) -> CompiledKernel:
