@@ -35,7 +35,8 @@ def safe_reciprocal(row_sum: tl.tensor) -> tl.tensor:
 @triton.jit
 def load_sinks(params: KernelParams, out_row: tl.tensor) -> tl.tensor:
     head = out_row - divide(out_row, params.by_heads) * params.heads
-    return tl.load(params.sinks + head, mask=params.has_sinks != 0, other=-INFINITY)
+    has_sinks = tl.broadcast(params.has_sinks, head)[0]  # Triton 3.9's interpreter cannot broadcast a comparison
+    return tl.load(params.sinks + head, mask=has_sinks != 0, other=-INFINITY)
 
 
 @triton.jit
