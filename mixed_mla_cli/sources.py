@@ -4,6 +4,7 @@ import ast
 import sys
 import traceback
 from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
 from importlib.util import decode_source, module_from_spec, spec_from_loader
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +19,9 @@ def _cannot_load(path: Path, line: int | None, reason: str) -> CommandError:
 def read_source(path: Path) -> str:
     """Decoded as `python FILE` does it, with plain line ends. An import is laxer: it never decodes comments."""
     data = path.read_bytes()
+    if b"\0" in data:  # for which Python gives no line
+        line = data.partition(b"\0")[0].count(b"\n") + 1
+        raise _cannot_load(path, line, "expected text saved as UTF-8, got a zero byte")
     try:
         return decode_source(data)
     except (SyntaxError, UnicodeDecodeError) as error:
@@ -27,12 +31,8 @@ def read_source(path: Path) -> str:
 
 
 def parse_source(path: Path) -> ast.Module:
-    source = read_source(path)
-    if "\0" in source:  # for which Python gives no line
-        line = source.partition("\0")[0].count("\n") + 1
-        raise _cannot_load(path, line, "expected text saved as UTF-8, got a zero byte")
     try:
-        return ast.parse(source, path)
+        return ast.parse(read_source(path), path)
     except SyntaxError as error:
         raise _cannot_load(path, error.lineno, f"{type(error).__name__}: {error.msg}") from error
 
@@ -55,10 +55,9 @@ def load_module(name: str, path: Path, check: Callable[[ModuleType], None] | Non
     `check` sees the module even if the file stopped part of the way, and may know a better place to blame.
     """
     tree, origin = parse_source(path), str(path.resolve())
-    spec = spec_from_loader(name, None, origin=origin)
+    spec = spec_from_loader(name, SourceFileLoader(name, origin))
     assert spec is not None
     module = sys.modules[name] = module_from_spec(spec)
-    module.__file__ = origin
     try:
         try:
             exec(compile(tree, origin, "exec", dont_inherit=True), vars(module))
