@@ -16,8 +16,11 @@ _SECONDS = 600
 
 _SCRIPT = f"""
 import sys
+import traceback
 import torch
 
+# Not to standard error, where libraries write more as Python exits.
+sys.excepthook = lambda *raised: traceback.print_exception(*raised, file=open(sys.argv[2], "w", 1, "utf-8", "replace"))
 sys.modules.update(dict.fromkeys(["mixed_mla", "configs", "task", "utils", "reference"]))  # installed or not
 sys.path.insert(0, "")
 import submission
@@ -40,13 +43,15 @@ def _run_alone(source: str, data: Any) -> Any:
     with tempfile.TemporaryDirectory() as folder, tempfile.NamedTemporaryFile() as exchange:
         Path(folder, "submission.py").write_text(source, encoding="utf-8")
         torch.save(data, exchange.name)
-        command = [sys.executable, "-c", _SCRIPT, exchange.name]
+        raised = Path(folder, "raised.txt")
+        command = [sys.executable, "-c", _SCRIPT, exchange.name, str(raised)]
         try:
             subprocess.run(command, cwd=folder, capture_output=True, timeout=_SECONDS, check=True)
         except subprocess.TimeoutExpired as error:
             raise CommandError(f"the bundle did not finish one call in {_SECONDS} seconds") from error
         except subprocess.CalledProcessError as error:
-            reason = error.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            output = raised.read_bytes() if raised.exists() else error.stderr
+            reason = output.decode(errors="replace").strip().rpartition("\n")[2]
             raise CommandError(f"the bundle does not run alone: {reason or f'status {error.returncode}'}") from error
         return torch.load(exchange.name)
 
