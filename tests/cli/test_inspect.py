@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import triton
 from cli_support import copy_project, run_cli
 
 import reference
@@ -19,6 +20,10 @@ from mixed_mla_cli.compiler.machine_code import build
 from mixed_mla_cli.emulator import emulating
 
 GFX950 = KNOWN_DEVICES["gfx950"]
+# From 3.8, Triton copies FP8's rope columns straight into LDS, 4 bytes a lane, and upcasts values before it transposes.
+FP8_LOADS, FP8_VALUE_READ = {"16 bytes": 8, "4 bytes": 4}, "ds_read_b64_tr_b16"
+if triton.__version__.startswith(("3.6.", "3.7.")):
+    FP8_LOADS, FP8_VALUE_READ = {"16 bytes": 9}, "ds_read_b64_tr_b8"
 
 
 def inspect_table(capsys, folder, target, gpu, *rows):
@@ -38,7 +43,7 @@ def built(row, target="gfx950"):
     ("settings", "token_bytes", "conversion", "transposing_read"),
     [
         ({"kv_format": "bf16", "tile": 64}, 1152, None, "ds_read_b64_tr_b16"),
-        ({"kv_format": "fp8", "tile": 64}, 576, "v_cvt_scalef32_pk_bf16_fp8", "ds_read_b64_tr_b8"),
+        ({"kv_format": "fp8", "tile": 64}, 576, "v_cvt_scalef32_pk_bf16_fp8", FP8_VALUE_READ),
         ({"math": "fp8", "tile": 64}, 576, None, "ds_read_b64_tr_b8"),
     ],
     ids=["bf16", "fp8", "fp8 math"],
@@ -48,7 +53,9 @@ def test_the_portable_loop_on_gfx950_reads_and_multiplies_once(settings, token_b
     code = built(row)
     [loop] = code.loops
     assert (code.spilled_bytes, code.residents) == (0, 1)
-    assert loop.loads["16 bytes"] * 16 * 64 * code.warps == row.tile * token_bytes
+    assert loop.loads == (FP8_LOADS if row.kv_format == "fp8" else {"16 bytes": 18})
+    lane_bytes = sum(int(size.split()[0]) * count for size, count in loop.loads.items())
+    assert lane_bytes * 64 * code.warps == row.tile * token_bytes
     products = 16 * row.tile * (576 + 512)
     depths = [int(re.match(r"v_mfma_f32_16x16x(\d+)", name)[1]) * count for name, count in loop.matrix.items()]
     assert 16 * 16 * sum(depths) * code.warps == products

@@ -14,7 +14,7 @@ from mixed_mla_cli.emulator import HazardKind, UnknownInstruction, emulating
 
 pytestmark = pytest.mark.compiled
 
-STORE, BARRIER, WAIT = r"(global|buffer)_store", r"s_barrier", r"s_waitcnt.*vmcnt"
+STORE, BARRIER, WAIT, LABEL = r"(global|buffer)_store", r"s_barrier", r"s_waitcnt.*vmcnt", r"\.LBB\w+:"
 PORTABLE, CDNA4 = TritonRow(programs=5), CDNA4Row(programs=3)
 
 
@@ -110,8 +110,12 @@ def test_a_deletion_is_caught(choose, kind):
 )
 def test_a_deletion_from_around_the_copies_into_lds_is_caught(pattern, kind):
     def in_the_tile_loop(lines):
+        """Which ends at its last jump back, since the compiler may put all the products before the waits."""
         products = every(lines, "v_mfma")
-        return every(lines, pattern, products[0], products[-1])
+        start = every(lines, LABEL, stop=products[0])[-1]
+        labels = {lines[number].partition(":")[0] for number in every(lines, LABEL, start, products[-1])}
+        jumps = [number for number in every(lines, "s_c?branch", start) if lines[number].split()[1] in labels]
+        return every(lines, pattern, products[0], jumps[-1])
 
     assert hazards_with(None, CDNA4) == []
     assert kind in {hazard.kind for hazard in hazards_with(deleting(in_the_tile_loop), CDNA4)}
