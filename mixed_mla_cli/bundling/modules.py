@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mixed_mla_cli.bundling.older_python import refuse_newer_python
 from mixed_mla_cli.bundling.rewrite import IMPORT_CHECK, rewrite
 from mixed_mla_cli.bundling.shorten import last_name, shorten
 from mixed_mla_cli.errors import CommandError
@@ -92,6 +93,7 @@ class Module:
 
     def __post_init__(self) -> None:
         self._tree = parse_source(self.path)
+        refuse_newer_python(self.path, "annotations" in self.future_features)
         at_import = set(_walk(self._tree, skipping=ast.FunctionDef))
         for node in _walk(self._tree):
             if isinstance(node, _Import) and (source := self._project_source(node)):

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from mixed_mla_cli.errors import CommandError
 
 LEADERBOARD = "amd-mixed-mla"
+RUNNER_PYTHON = (3, 12)
+RUNNER_TRITON = "3.6"  # beside the MI355X
 MAX_BYTES = 1_000_000
 MAX_PAYLOAD = 65_535  # characters in all the inputs of a GitHub workflow dispatch
 # The runner's task.py, utils.py, reference.py and eval.py, its cases and the dispatch's other inputs. They follow the
@@ -27,6 +29,17 @@ RUNNER_GPUS = {
     "sm90": RunnerGpu("H100", False),
     "sm80": RunnerGpu("A100", False),
 }
+
+
+def remark_on_triton(arch: str) -> None:
+    """Say so if the machine code for `arch` that is compiled here is not what the leaderboard will run."""
+    import triton  # the rest of this module does without
+
+    if arch == "gfx950" and not triton.__version__.startswith(f"{RUNNER_TRITON}."):
+        print(
+            f"This is Triton {triton.__version__}, and the runner's {RUNNER_TRITON} compiles to other code. For that, "
+            f"use `TRITON_VERSION={RUNNER_TRITON} ./run` or install it; it needs Python 3.14 or older."
+        )
 
 
 def payload_size(source: str) -> int:

@@ -2,7 +2,6 @@
 
 import argparse
 import shlex
-from importlib import import_module
 from pathlib import Path
 
 import mixed_mla
@@ -10,7 +9,14 @@ from mixed_mla.device import KNOWN_DEVICES
 from mixed_mla.formats.registry import COMPETITION_FORMATS
 from mixed_mla_cli import options
 from mixed_mla_cli.bundling.rows import check_and_print_rows
-from mixed_mla_cli.bundling.runner import LEADERBOARD, MAX_PAYLOAD, RUNNER_GPUS, check_size, payload_size
+from mixed_mla_cli.bundling.runner import (
+    LEADERBOARD,
+    MAX_PAYLOAD,
+    RUNNER_GPUS,
+    check_size,
+    payload_size,
+    remark_on_triton,
+)
 from mixed_mla_cli.errors import CommandError
 from mixed_mla_cli.files import Output
 from mixed_mla_cli.project import Project, load_project
@@ -67,7 +73,7 @@ def _checked_bundle(args: argparse.Namespace) -> str:
         raise CommandError("--kv-format: expected bf16 or fp8 for aiter, got mxfp4, which the triton backend reads")
     if kv_format not in (None, *COMPETITION_FORMATS):
         raise CommandError(f"--kv-format: expected one of the runner's {COMPETITION_FORMATS}, got {kv_format}")
-    import_module("triton")  # the trial needs it, and its absence is explained better from here
+    remark_on_triton(args.target)  # the trial needs Triton, and its absence is explained better from here
     from mixed_mla_cli.bundling.trial import try_alone  # needs libcst
 
     check_and_print_rows(project.configs, KNOWN_DEVICES[args.target], backend, kv_format)

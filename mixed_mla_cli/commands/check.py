@@ -11,6 +11,7 @@ import torch
 
 from mixed_mla.device import describe_device
 from mixed_mla_cli import options
+from mixed_mla_cli.bundling.runner import remark_on_triton
 from mixed_mla_cli.console import Column, Table, progress
 from mixed_mla_cli.emulator import TARGETS, EmulationError, Gpu, emulating, tensors_on_gpu
 from mixed_mla_cli.errors import CommandError, describe_error
@@ -177,6 +178,8 @@ def run(args: argparse.Namespace) -> int:
         submission = _load(project, args)  # in here, since it may ask for the GPU as it loads
         print(submission.origin)
         print(_describe_device(project, submission, args))
+        if args.target:
+            remark_on_triton(args.target)
         table = Table(
             Column("shape", 24),
             Column("backend"),

@@ -17,6 +17,7 @@ from mixed_mla.runtime.dispatch import unsupported_reason
 from mixed_mla.runtime.meta import competition_row
 from mixed_mla.runtime.precompile import variants_of
 from mixed_mla.runtime.tables import Tables
+from mixed_mla_cli.bundling.runner import remark_on_triton
 from mixed_mla_cli.compiler.executed import TOKENS, instructions_for_tokens, instructions_to_combine
 from mixed_mla_cli.compiler.machine_code import BuildError, MachineCode, build_all
 from mixed_mla_cli.console import Column, Table, progress
@@ -139,7 +140,9 @@ def run(args: argparse.Namespace) -> int:
     unforced = [variant for choice in choices for variant in variants_of(choice.problem, choice.unforced)]
     numbers = {variant: number for number, variant in enumerate(dict.fromkeys(forced + unforced), 1)}
 
-    print(f"{project.origin}\nTarget: {device.arch} ({device.name}), Triton {triton.__version__}\n")
+    print(f"{project.origin}\nTarget: {device.arch} ({device.name}), Triton {triton.__version__}")
+    remark_on_triton(args.target)
+    print()
     bad_rows = sum(not _print_choice(choice, numbers) for choice in choices)
     with progress(f"compiling {len(numbers)} variants", None):
         built = build_all(numbers)

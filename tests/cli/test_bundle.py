@@ -22,7 +22,7 @@ from mixed_mla.device import KNOWN_DEVICES
 from mixed_mla.formats.registry import COMPETITION_FORMATS
 from mixed_mla.rows import BACKENDS, TorchRow
 from mixed_mla_cli.bundling.rows import check_and_print_rows
-from mixed_mla_cli.bundling.runner import payload_size
+from mixed_mla_cli.bundling.runner import RUNNER_PYTHON, payload_size
 from mixed_mla_cli.commands.bundle import bundle_source
 from mixed_mla_cli.errors import CommandError
 from mixed_mla_cli.project import load_project
@@ -67,7 +67,23 @@ def test_bundle_keeps_the_runners_rules(backend, kv_format):
     assert payload_size(source) <= 60_000 and "stream" not in source.lower()
     for name, value in (("BACKEND", backend), ("KV_FORMAT", kv_format)):
         assert f"\n{name}: str | None = {json.dumps(value) if value else None}\n" in source
-    assert not {"exec", "eval", "compile"} & {node.id for node in ast.walk(ast.parse(source)) if hasattr(node, "id")}
+    tree = ast.parse(source, feature_version=RUNNER_PYTHON)
+    assert not {"exec", "eval", "compile"} & {node.id for node in ast.walk(tree) if hasattr(node, "id")}
+
+
+@pytest.mark.parametrize("command", ["bundle", "inspect", "check"])
+@pytest.mark.parametrize(("version", "is_told"), [("3.6.0+rocm7.1", False), ("3.9.0", True)])
+@pytest.mark.compiled
+def test_another_triton_than_the_runners_is_pointed_out(capsys, monkeypatch, tmp_path, command, version, is_told):
+    def stop(*arguments, **keywords):
+        raise CommandError("far enough")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("triton.__version__", version)
+    step = {"bundle": "check_and_print_rows", "inspect": "build_all", "check": "Table"}[command]
+    monkeypatch.setattr(f"mixed_mla_cli.commands.{command}.{step}", stop)
+    run = run_cli(capsys, command, "--target", "gfx950")
+    assert "far enough" in run.err and (f"This is Triton {version}, and the runner's 3.6" in run.out) == is_told, run
 
 
 @pytest.mark.parametrize("settings", [{}, {"backend": "triton", "kv_format": "mxfp4"}, {"target": "sm90"}], ids=str)

@@ -177,6 +177,53 @@ def test_what_one_namespace_cannot_hold_is_refused(bundle, submission, complaint
         bundle(submission, words=words, kernels__init="", kernels__gfx950="X = 1")
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x = t'{1}'",
+        "try: pass\nexcept KeyError, OSError: pass",
+        "def f[T = int](): pass",
+        "lazy import math",
+        "x = [*each for each in ()]",
+        "x = {**each for each in ()}",
+    ],
+)
+def test_syntax_that_the_runners_python_lacks_is_refused(bundle, code):
+    with pytest.raises(CommandError, match=r"submission.py, line [23]: (expected code for the runner's|SyntaxError)"):
+        bundle(f"import os\n{code}")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def f(x: list[Late]): pass\nclass Late: pass",
+        "class Late:\n    def copy(self) -> Late: pass",
+        "class A:\n    Late = int\nx: Late = 1",
+        "if TYPE_CHECKING:\n    from decimal import Decimal as Late\ndef f(*, x: Late): pass",
+        "def f[Late](x: Late): pass\ntry:\n    async def g(*x: Late): pass\nfinally: pass",
+    ],
+)
+def test_an_annotation_that_must_be_lazy_is_refused(bundle, code):
+    with pytest.raises(CommandError, match=r"submission.py, line \d: expected the annotation in quotes.* Late is not"):
+        bundle(f"from typing import TYPE_CHECKING\n{code}")
+
+
+def test_annotations_that_the_runners_python_can_evaluate_are_taken(bundle):
+    module = bundle(
+        """
+        import os.path
+        type Sizes = list[Late]
+        class Late[T]:
+            Size = int
+            size: Size
+            def copy[U](self, path: os.PathLike, sizes: Sizes, pair: tuple[T, U]) -> "Late":
+                unread: Absent = 1
+                return unread
+        """
+    )
+    assert module.Late().copy(1, 2, 3) == 1
+
+
 def test_compacting_changes_no_meaning():
     awkward = r"""
 def f(a, b=-1, *c, d=lambda: 0):
