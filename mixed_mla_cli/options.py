@@ -3,15 +3,12 @@
 import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from mixed_mla.formats.registry import CACHE_FORMATS, KV_FORMATS
 from mixed_mla.problem import Widths
 from mixed_mla.rows import BACKENDS
 
 BYTES_PER_TOKEN = {name: each.token_bytes(Widths()) for name, each in CACHE_FORMATS.items()}
-
-Item = TypeVar("Item")
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:
@@ -32,7 +29,7 @@ def one_of(names: Sequence[str]) -> Callable[[str], str]:
     return parse
 
 
-def list_of(parse_item: Callable[[str], Item]) -> Callable[[str], list[Item]]:
+def list_of[Item](parse_item: Callable[[str], Item]) -> Callable[[str], list[Item]]:
     """Items are separated by commas, and repeats are dropped."""
     return lambda text: list(dict.fromkeys(parse_item(item.strip()) for item in text.split(",")))
 

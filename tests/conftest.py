@@ -1,7 +1,9 @@
 """Without a GPU, Triton runs in its interpreter and tests marked `gpu` skip."""
 
+import importlib.util
 import os
 
+import numpy
 import pytest
 import torch
 
@@ -15,6 +17,11 @@ if not HAS_GPU:
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA or ROCm GPU")
     config.addinivalue_line("markers", "interpreter: runs Triton on CPU tensors, which is set up only without a GPU")
+    if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+        import triton
+
+        if triton.__version__.startswith("3.6.") and numpy.lib.NumpyVersion(numpy.__version__) >= "2.4.0":
+            raise pytest.UsageError("Triton 3.6's interpreter needs numpy<2.4, which ./run test installs")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already fill the cores, and idle threads would spin
 

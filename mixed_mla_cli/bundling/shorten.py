@@ -79,8 +79,7 @@ def compact_code(node: ast.stmt) -> str:
     lines = ast.unparse(node).split("\n")
     gaps, open_fstrings = [], 0
     for left, right in itertools.pairwise(tokenize.generate_tokens(io.StringIO("\n".join(lines)).readline)):
-        kind = tokenize.tok_name[left.type]  # from Python 3.12, an f-string is several tokens
-        open_fstrings += (kind == "FSTRING_START") - (kind == "FSTRING_END")
+        open_fstrings += (left.type == tokenize.FSTRING_START) - (left.type == tokenize.FSTRING_END)
         is_spare = tokenize.OP in (left.type, right.type) and right.string != "."  # `1 .real` needs its space
         if is_spare and not open_fstrings and left.string.strip() and left.end[0] == right.start[0]:
             gaps.append((left.end[0] - 1, left.end[1], right.start[1]))

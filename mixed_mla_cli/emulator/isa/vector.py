@@ -39,7 +39,7 @@ def _low_24(x: Array) -> Array:
 
 def _permute_bytes(high: Array, low: Array, selectors: Array) -> Array:
     """Selectors 0-7 name a byte of the pair, 8-11 the sign of an odd one, 12 zero, and the others 0xFF."""
-    result = np.zeros(1, np.uint32)
+    result: Array = np.zeros(1, np.uint32)
     for shift in (0, 8, 16, 24):
         selector = selectors >> shift & 255
         is_sign = selector >= 8
