@@ -9,8 +9,8 @@ from cases import assert_correct, make_case
 from mixed_mla import HopperRow
 from mixed_mla.backends import triton_backend
 from mixed_mla.kernels import planning
+from mixed_mla.kernels.common import variant
 from mixed_mla.kernels.portable.variant import PortableVariant
-from mixed_mla.kernels.sm90 import variant as sm90
 from mixed_mla.rows import KV_FORMATS
 
 
@@ -63,7 +63,7 @@ def test_a_loop_that_does_not_compile_is_refused(untested, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kv_format", KV_FORMATS)
 def test_the_hopper_loop_passes_its_trial(kv_format, monkeypatch):
-    monkeypatch.setattr(sm90, "_TESTED_RELEASES", ())
+    monkeypatch.setattr(variant, "_TESTED_RELEASES", ())
     case = make_case([300, 5], kv_format=kv_format, device="cuda")
     assert_correct(case, *case.run())
     assert not any(triton_backend._trial_failures.values())

@@ -3,6 +3,7 @@
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, ClassVar, Self
 
+import triton
 import triton.language as tl
 
 from mixed_mla.device import DeviceInfo
@@ -12,6 +13,7 @@ from mixed_mla.kernels.common.kv_layout import KVLayout
 from mixed_mla.problem import Problem, Widths
 
 MAX_PARTIALS = 1023  # what the fields of the arrival counter hold
+_TESTED_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,7 @@ class Variant:
     """
 
     row_type: ClassVar[type]  # the rows that it runs
+    is_gluon: ClassVar[bool] = False  # Gluon's interface and the code that it makes change between releases
     more_arguments: ClassVar[dict[str, str]] = {}  # the types of any that follow V. Pointers are 16-byte aligned
 
     # The inputs.
@@ -75,11 +78,11 @@ class Variant:
 
     @classmethod
     def is_tested(cls) -> bool:
-        """False for a loop that leans on the compiler, under a release of Triton that it has not run with.
+        """False for a Gluon loop under a release of Triton that it has not run with.
 
         Each of its variants is then compared with the portable loop before its first use.
         """
-        return True
+        return not cls.is_gluon or triton.__version__.startswith(_TESTED_RELEASES)
 
     @property
     def layout(self) -> KVLayout:

@@ -15,6 +15,7 @@ from mixed_mla.rows import CDNA4Row
 @dataclass(frozen=True, kw_only=True)
 class CDNA4Variant(Variant):
     row_type: ClassVar[type] = CDNA4Row
+    is_gluon: ClassVar[bool] = True
 
     @classmethod
     def unsupported_reason(cls, problem: Problem, row: CDNA4Row) -> str | None:
@@ -25,10 +26,6 @@ class CDNA4Variant(Variant):
     @classmethod
     def configure(cls, problem: Problem, row: CDNA4Row, inputs: dict[str, Any]) -> Self:
         return cls(**inputs, block_n=128, merge=row.merge)
-
-    @classmethod
-    def is_tested(cls) -> bool:
-        return triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 
     def kernel(self) -> Any:
         from mixed_mla.kernels.gfx950.loop import cdna4_kernel  # Gluon's interface changes between releases

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import torch
-import triton
 import triton.language as tl
 
 from mixed_mla.device import DeviceInfo
@@ -13,14 +12,13 @@ from mixed_mla.kernels.common.variant import Variant
 from mixed_mla.problem import Problem
 from mixed_mla.rows import HopperRow
 
-_TESTED_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
-
 
 @dataclass(frozen=True, kw_only=True)
 class HopperVariant(Variant):
     """`stages` is the size of the ring of tiles in shared memory."""
 
     row_type: ClassVar[type] = HopperRow
+    is_gluon: ClassVar[bool] = True
 
     @classmethod
     def unsupported_reason(cls, problem: Problem, row: HopperRow) -> str | None:
@@ -54,10 +52,6 @@ class HopperVariant(Variant):
 
     def max_programs(self, device: DeviceInfo) -> int:
         return device.processors
-
-    @classmethod
-    def is_tested(cls) -> bool:
-        return triton.__version__.startswith(_TESTED_RELEASES)
 
     @property
     def is_wide(self) -> bool:
