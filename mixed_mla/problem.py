@@ -82,5 +82,18 @@ class Problem:
     math: str  # "16-bit", or "fp8" if the caller passed math="fp8", which allows a 5% row
     like_flash_mla: bool = False  # the LSE of no keys is +inf, and any top-k slot outside the cache means no token
 
+    @property
+    def total_q(self) -> int:
+        return self.tensors.q.shape[:-2].numel()
+
+    @property
+    def query_rows(self) -> int:
+        """Tokens x heads of a typical sequence.
+
+        That is the mean, and not `max_q_len`: one sequence with many queries takes further passes, which costs far less
+        than giving every other sequence as many rows.
+        """
+        return max(round(self.total_q / max(self.shape.batch, 1)), 1) * self.shape.heads
+
 
 Launch = Callable[[Tensors], None]

@@ -1,6 +1,5 @@
 """Who combines the partials of a split sequence."""
 
-from mixed_mla.kernels.blocking import query_rows
 from mixed_mla.problem import Problem
 
 _SHORT_RUN = 1024  # tokens a processor, up to which a second launch adds more than a twentieth to the time
@@ -15,7 +14,7 @@ def merge_for(problem: Problem, programs: int, few_partials: int) -> str:
     """
     if problem.device.arch.startswith("sm"):
         return "wait"
-    blocks = problem.shape.batch * -(-query_rows(problem) // 16)
+    blocks = problem.shape.batch * -(-problem.query_rows // 16)
     if blocks * problem.shape.kv_len > _SHORT_RUN * problem.device.processors:
         return "launch"
     return "last" if problem.kv_layout == "ragged" and programs < (few_partials + 1) * blocks else "launch"

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mixed_mla.kernels.blocking import query_rows, total_queries
 from mixed_mla.kernels.common.combine_launch import CombineVariant
 from mixed_mla.kernels.common.division import divisor
 from mixed_mla.kernels.common.scheduler import MAX_SLACK, MAX_UNITS
@@ -58,7 +57,7 @@ def plan_launches(problem: Problem, row: Any, loop: type[Variant] | None = None)
     loop = loop or main_loop_of(row)
     assert loop is not None
     variant = loop.configure(problem, row, _describe_inputs(problem))
-    blocks = -(-query_rows(problem) // variant.block_m)
+    blocks = -(-problem.query_rows // variant.block_m)
     m_blocks = -(-blocks // -(-blocks // _MAX_M_BLOCKS))  # so that the passes are equally full
     programs = min(row.programs, variant.max_programs(problem.device), variant.max_partials)
     second = COMBINES.get(variant.arch, CombineVariant).after(variant)
@@ -84,7 +83,7 @@ def _query_strides(name: str, q: torch.Tensor) -> dict[str, int]:
 def scalar_params(problem: Problem, plan: Plan) -> dict[str, int | float]:
     """The fields of KernelParams that are not pointers."""
     tensors, (batch, kv_len, heads, _), variant = problem.tensors, problem.shape, plan.variants[0]
-    kv, scale, indices, total_q = tensors.kv, tensors.kv_scale, tensors.kv_indices, total_queries(problem)
+    kv, scale, indices, total_q = tensors.kv, tensors.kv_scale, tensors.kv_indices, problem.total_q
     kv_rope = kv if tensors.kv_rope is None else tensors.kv_rope
     pages, page_size = kv.shape[:2]
     indices_length = 0 if indices is None else indices.shape[-1]

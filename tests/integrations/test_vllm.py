@@ -43,6 +43,13 @@ def test_the_entry_point_leaves_alone_a_vllm_that_takes_no_new_backend(monkeypat
         assert register() is None
 
 
+def test_the_entry_point_imports_no_kernel():
+    """Every vLLM process loads it, whichever backend is chosen."""
+    modules = python("-c", "import sys, mixed_mla.integrations.vllm; print(*sys.modules, sep='\\n')")
+    assert "mixed_mla.integrations.vllm" in modules
+    assert not [name for name in modules if name.startswith("mixed_mla.kernels")]
+
+
 @needs_vllm
 def test_the_flag_is_all_that_installing_adds_and_it_reaches_a_spawned_engine():
     *_, pickled = python(

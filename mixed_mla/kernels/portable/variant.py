@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Self
 import torch
 import triton.language as tl
 
-from mixed_mla.kernels.blocking import query_rows
 from mixed_mla.kernels.common.variant import Variant
 from mixed_mla.problem import Problem
 from mixed_mla.rows import TritonRow
@@ -40,7 +39,7 @@ class PortableVariant(Variant):
         block_n = min(row.tile, 64) if has_ids and problem.device.is_amd else row.tile  # ids take registers
         # Elsewhere the loop would spill on 32 rows, so it takes more m blocks, which share tiles through the caches.
         has_room = arch == "cpu" or (arch, inputs["kv_type"], has_ids) == ("gfx950", "e4m3fn", False) and block_n <= 64
-        block_m = 32 if has_room and query_rows(problem) > 16 else 16
+        block_m = 32 if has_room and problem.query_rows > 16 else 16
         settings: dict[str, Any] = {"warps": row.warps, "stages": row.stages, "merge": row.merge, "math": row.math}
         return cls(**inputs, block_m=block_m, block_n=block_n, **settings)
 

@@ -7,7 +7,6 @@ import torch
 import triton.language as tl
 
 from mixed_mla.device import DeviceInfo
-from mixed_mla.kernels.blocking import query_rows
 from mixed_mla.kernels.common.variant import Variant
 from mixed_mla.problem import Problem
 from mixed_mla.rows import HopperRow
@@ -32,7 +31,7 @@ class HopperVariant(Variant):
 
     @classmethod
     def configure(cls, problem: Problem, row: HopperRow, inputs: dict[str, Any]) -> Self:
-        block_m = row.block_m or next((size for size in (16, 32) if query_rows(problem) <= size), 64)
+        block_m = row.block_m or next((size for size in (16, 32) if problem.query_rows <= size), 64)
         settings: dict[str, Any] = {"block_m": block_m, "merge": "wait", "math": row.math}
         if block_m == 16 and problem.kv_layout == "ragged" and problem.kv_format != "fp8_ds_mla":
             variant: Any = SingleWarpgroupVariant(**inputs, **settings, stages=row.stages)
