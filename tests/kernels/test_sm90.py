@@ -60,8 +60,6 @@ VARIANTS = {
     "mxfp4-wide": {"kv_format": "mxfp4", "heads": 64, "page_size": None},
     "656": {"kv_format": "fp8_ds_mla", "layout": "topk", "topk_lens": True, "rope_gain": 9},
     "656-wide": {"kv_format": "fp8_ds_mla", "layout": "topk", "heads": 64, "page_padding": 48},
-    "656-fp8-q": {"kv_format": "fp8_ds_mla", "heads": 32, "q_dtype": FP8},
-    "656-fp16-q-wide": {"kv_format": "fp8_ds_mla", "heads": 64, "q_dtype": torch.float16},
 }
 
 
@@ -111,22 +109,6 @@ def test_q_far_outside_the_range_of_fp16(gain):
     check(paged_case([200], q_gain=gain), 2)
 
 
-@pytest.mark.parametrize("variant", ["fp8", "fp8-wide", "656-wide"])
-def test_large_logits_from_a_q_with_an_outlier_column(variant):
-    """One FP8 part of Q would be far off, and so would two if the outlier left the other columns too little range."""
-    case = paged_case([300], q_gain=6.0, **VARIANTS[variant] | {"q_lens": 1})
-    case.q[..., 7], case.kv.view(torch.uint8)[..., 7] = 3000, 0
-    check(case, 2)
-
-
-@pytest.mark.parametrize("variant", ["fp8", "fp8-wide"])
-def test_an_infinite_q_spoils_its_row_alone(variant):
-    case = paged_case([100], **VARIANTS[variant])
-    case.q[..., 2, 30] = float("inf")
-    out, _ = case.run(HopperRow(programs=1))
-    assert out.isnan().all(-1).flatten().tolist() == (case.q[..., 30] == float("inf")).flatten().tolist()
-
-
 def test_656_byte_rows_whose_scales_differ_widely():
     """The tokens with the largest values get the least weight, so that neither kind may be flushed to zero."""
     case = paged_case([150], **VARIANTS["656"])
@@ -169,13 +151,7 @@ def test_more_programs_than_the_gpu_holds_give_the_same_bits_each_time(monkeypat
 @emulated
 @pytest.mark.parametrize(
     ("kv_format", "heads", "layout"),
-    [
-        ("fp8", 16, "ragged"),
-        ("fp8", 16, "paged"),
-        ("fp8", 64, "paged"),
-        ("bf16", 64, "paged"),
-        ("fp8_ds_mla", 64, "topk"),
-    ],
+    [("fp8", 16, "ragged"), ("fp8", 16, "paged"), ("bf16", 64, "paged"), ("fp8_ds_mla", 64, "topk")],
 )
 def test_the_machine_code_is_legal_fits_and_overlaps_its_products(kv_format, heads, layout):
     form = {"kv_layout": layout, "page_size": 1 if layout == "ragged" else 64}

@@ -98,12 +98,6 @@ def opaque(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def computed_here(values: gl.tensor) -> gl.tensor:
-    """The same float32s. LLVM would compute them only where they are used, and hold their inputs until then."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], gl.float32, is_pure=False, pack=1)
-
-
-@gluon.jit
 def _run(ASSEMBLY: gl.constexpr) -> None:
     gl.inline_asm_elementwise(ASSEMBLY, "=r", [], gl.int32, is_pure=False, pack=1)
 

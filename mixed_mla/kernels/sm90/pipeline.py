@@ -4,12 +4,8 @@ Tiles and items are counted from 0 over a program's whole run, and go round ring
 for every hand-over:
 
     tile:     load --loaded--> score;   accumulate --released--> load
-    item:     load --announced--> both others
-
-Where QK is transposed, the accumulating role does the softmax. Otherwise the scoring role does:
-
     scores:   score --scored--> accumulate --taken--> score;   their ring has one place
-    or p:     score --scored--> accumulate;   and once an item, score --normalized--> accumulate
+    item:     load --announced--> both others
 """
 
 from typing import Any, NamedTuple
@@ -38,18 +34,15 @@ class Shared(NamedTuple):
     p: Any  # (rows, tokens)
     loaded: Any
     released: Any
-    # For each tile, or for one at a time where QK is transposed.
-    alpha: Any  # (rows,)
-    scored: Any
     # For one tile at a time.
     scores: Any  # their second half: see `scores`
     row_scale: Any  # (rows,): from those to logits
+    alpha: Any  # (rows,)
+    scored: Any
     taken: Any
     # For each work item.
     work: Any
     announced: Any
-    row_factor: Any  # (rows,): from acc to what is stored
-    normalized: Any
     staged: Any  # once: the first Q is in shared memory
 
 
@@ -86,7 +79,6 @@ def allocate_shared(V: gl.constexpr) -> Shared:
     ITEMS: gl.constexpr = V.items
     ROWS: gl.constexpr = V.block_m
     IS_MXFP4: gl.constexpr = V.kv_format == "mxfp4"
-    IS_TRANSPOSED: gl.constexpr = V.transposes_qk
     return Shared(
         latent=_tiles(V.value_type if V.columns_per_word == 1 else gl.int16, V.latent // V.columns_per_word, V),
         rope=_tiles(V.rope_type if V.rope_bytes == 2 * V.rope else gl.int16, V.rope_bytes // 2, V) if V.rope else (),
@@ -97,24 +89,32 @@ def allocate_shared(V: gl.constexpr) -> Shared:
         p=() if V.p_replaces_rope else gl.allocate_shared_memory(V.value_type, [STAGES, ROWS, TILE], swizzled(TILE)),
         loaded=_barriers(STAGES),
         released=_barriers(STAGES),
-        alpha=_vectors(gl.float32, 1 if IS_TRANSPOSED else STAGES, ROWS),
-        scored=_barriers(1 if IS_TRANSPOSED else STAGES),
-        scores=gl.allocate_shared_memory(gl.float32, [ROWS, 32], swizzled(32, 32)) if IS_TRANSPOSED else (),
+        scores=gl.allocate_shared_memory(gl.float32, [ROWS, TILE // 2], swizzled(TILE // 2, 32)),
         row_scale=gl.allocate_shared_memory(gl.float32, [ROWS], FLAT),
-        taken=_barriers(1) if IS_TRANSPOSED else (),
+        alpha=gl.allocate_shared_memory(gl.float32, [ROWS], FLAT),
+        scored=_barriers(1),
+        taken=_barriers(1),
         work=_vectors(gl.int32, ITEMS, _ITEM_WORDS),
         announced=_barriers(ITEMS),
-        row_factor=() if IS_TRANSPOSED else _vectors(gl.float32, ITEMS, ROWS),
-        normalized=() if IS_TRANSPOSED else _barriers(ITEMS),
         staged=_barriers(1),
     )
 
 
 @gluon.jit
-def init_barriers(barriers: gl.shared_memory_descriptor, ARRIVALS: gl.constexpr = 1) -> None:
+def init_tile_barriers(shared: Shared) -> None:
     """Each takes some 60 cycles, so two roles share the work."""
-    for place in gl.static_range(gl.constexpr(barriers.shape[0])):
-        mbarrier.init(barriers.index(place), count=ARRIVALS)
+    mbarrier.init(shared.taken.index(0), count=1)
+    for stage in gl.static_range(gl.constexpr(shared.loaded.shape[0])):
+        mbarrier.init(shared.loaded.index(stage), count=128 + 1)  # each loading thread's copies, and the tables
+        mbarrier.init(shared.released.index(stage), count=1)
+
+
+@gluon.jit
+def init_item_barriers(shared: Shared) -> None:
+    mbarrier.init(shared.scored.index(0), count=1)
+    mbarrier.init(shared.staged.index(0), count=1)
+    for place in gl.static_range(gl.constexpr(shared.announced.shape[0])):
+        mbarrier.init(shared.announced.index(place), count=1)
 
 
 @gluon.jit
@@ -126,7 +126,7 @@ def place_in(ring: gl.shared_memory_descriptor, count: gl.tensor) -> gl.tensor:
 @gluon.jit
 def at(ring: gl.shared_memory_descriptor, count: gl.tensor) -> gl.shared_memory_descriptor:
     """The place of that tile or item."""
-    return ring.index(place_in(ring, count) if ring.shape[0] > 1 else 0)
+    return ring.index(place_in(ring, count))
 
 
 @gluon.jit

@@ -66,19 +66,13 @@ def multiply_values(shared: Shared, tile: gl.tensor, ahead: gl.tensor, acc: gl.t
 
 
 @gluon.jit
-def share_factors(shared: Shared, factor: gl.tensor) -> gl.shared_memory_descriptor:
-    """For `scale_rows`, in the role that computed them. After an item's last tile, alpha's place is free."""
-    shared.alpha.index(0).store(factor)
-    barrier()
-    return shared.alpha.index(0)
-
-
-@gluon.jit
-def scale_rows(acc: gl.tuple, factors: gl.shared_memory_descriptor, V: gl.constexpr) -> gl.tensor:
+def scale_rows(acc: gl.tuple, factor: gl.tensor, shared: Shared, V: gl.constexpr) -> gl.tensor:
     """The blocks as one (rows, latent) tensor, which only renames registers, times each row's factor."""
     PLANES: gl.constexpr = V.columns_per_word
     WORDS: gl.constexpr = acc[0].shape[0]
     ROWS: gl.constexpr = V.block_m
+    shared.alpha.store(factor)
+    barrier()
     blocks = interleave(acc).reshape([WORDS, ROWS, len(acc) // PLANES, PLANES])
     values = blocks.permute(1, 2, 0, 3).reshape([ROWS, len(acc) * WORDS])
-    return values * factors.load(gl.SliceLayout(1, values.type.layout))[:, None]
+    return values * shared.alpha.load(gl.SliceLayout(1, values.type.layout))[:, None]

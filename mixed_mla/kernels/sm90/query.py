@@ -18,26 +18,22 @@ _ROWS_A_STEP = gl.constexpr(16)
 
 
 class Query(NamedTuple):
-    """In shared memory, each as a tuple of the (rows, columns) parts that add up to it, the smaller first."""
+    """In shared memory."""
 
-    latent: Any  # in the order and type of the keys
+    latent: Any  # (rows, columns), in the order and type of the keys
     rope: Any
 
 
 @gluon.jit
-def _allocate_parts(TYPE: gl.constexpr, COLUMNS: gl.constexpr, V: gl.constexpr) -> gl.tuple:
-    ROWS: gl.constexpr = V.block_m
-    LAYOUT: gl.constexpr = swizzled(COLUMNS, TYPE.primitive_bitwidth)
-    parts: gl.tuple = ()
-    if V.splits_q and TYPE == gl.float8e4nv:
-        parts += (gl.allocate_shared_memory(gl.float8e5, [ROWS, COLUMNS], LAYOUT),)
-    parts += (gl.allocate_shared_memory(TYPE, [ROWS, COLUMNS], LAYOUT),)
-    return parts
+def _allocate_columns(TYPE: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(TYPE, [ROWS, COLUMNS], swizzled(COLUMNS, TYPE.primitive_bitwidth))
 
 
 @gluon.jit
 def allocate_query(V: gl.constexpr) -> Query:
-    return Query(_allocate_parts(V.key_type, V.latent, V), _allocate_parts(V.rope_type, V.rope, V) if V.rope else ())
+    ROWS: gl.constexpr = V.block_m
+    rope = _allocate_columns(V.rope_type, ROWS, V.rope) if V.rope else ()
+    return Query(_allocate_columns(V.key_type, ROWS, V.latent), rope)
 
 
 @gluon.constexpr_function
@@ -99,23 +95,13 @@ def _largest(words: gl.tensor, LAYOUT: gl.constexpr, V: gl.constexpr) -> gl.tens
 
 @gluon.jit
 def _store_columns(
-    parts: gl.tuple,
-    words: gl.tensor,
-    grow: gl.tensor,
-    FIRST: gl.constexpr,
-    SHUFFLE: gl.constexpr,
-    V: gl.constexpr,
+    buffer: gl.shared_memory_descriptor, words: gl.tensor, grow: gl.tensor, SHUFFLE: gl.constexpr, V: gl.constexpr
 ) -> None:
     values = _unpack(words, V)
     if V.q_bits:
         values *= gl.convert_layout(grow, gl.SliceLayout(1, values.type.layout), True)[:, None]
-    if len(parts) > 1:
-        values = values.to(gl.float16)  # exactly, and two to an instruction from here on
-        rounded = values.to(parts[1].dtype)
-        parts[1].slice(FIRST, _ROWS_A_STEP).store(rounded)
-        values -= rounded.to(gl.float16)
-    values = values.to(parts[0].dtype)
-    parts[0].slice(FIRST, _ROWS_A_STEP).store(in_key_order(values, V) if SHUFFLE else values)
+    values = values.to(buffer.dtype)
+    buffer.store(in_key_order(values, V) if SHUFFLE else values)
 
 
 @gluon.jit
@@ -132,15 +118,11 @@ def stage_query(params: KernelParams, work: WorkItem, ahead: gl.tuple, query: Qu
         if V.q_bits:
             largest = _largest(words[0], BY_ROW, V)
             if V.rope:
-                # Rope columns that stay bf16 only have to be kept from overflowing.
-                largest = gl.maximum(
-                    largest, _largest(words[1], BY_ROW, V) * (1.0 if V.rope_type == V.key_type else 2.0**-24)
-                )
+                largest = gl.maximum(largest, _largest(words[1], BY_ROW, V))
             grow, shrink = fitting_scales(largest, V.q_bits)
-            shrink += largest * 0.0  # NaN for an infinity, which FP8 would store as 448
-        _store_columns(query.latent, words[0], grow, first, V.dequantizes_keys, V)
+        _store_columns(query.latent.slice(first, _ROWS_A_STEP), words[0], grow, V.dequantizes_keys, V)
         if V.rope:
-            _store_columns(query.rope, words[1], grow, first, V.dequantizes_rope, V)
+            _store_columns(query.rope.slice(first, _ROWS_A_STEP), words[1], grow, V.dequantizes_rope, V)
         shrinks += (shrink,)
     hopper.fence_async_shared()
     barrier()

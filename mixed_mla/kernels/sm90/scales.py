@@ -3,9 +3,10 @@
 MXFP4: a block's factor is its scale over `token_scale`, the token's largest, times the 2 ** 126 that dequantising
 leaves out. bf16 holds that for any scales. The scores and p are multiplied by `token_scale`.
 
-fp8_ds_mla: each block's scores are multiplied by its `key_scales` in float32. For the values, a factor is the scale
-times `token_scale`, a power of two that brings the token's largest just under 128. Its inverse joins p by way of the
-bias, so that the running maximum keeps the product within fp16 however much the tokens' scales differ.
+fp8_ds_mla: the scores are summed in units of the current block's scale, and converted from one block to the next, which
+rounds only float32. `key_scales` are for that, so none is zero. For the values, a factor is the scale times
+`token_scale`, a power of two that brings the token's largest just under 128. Its inverse joins p by way of the bias, so
+that the running maximum keeps the product within fp16 however much the tokens' scales differ.
 """
 
 from triton.experimental import gluon
@@ -62,7 +63,8 @@ def store_tables(shared: Shared, tile: gl.tensor, tables: gl.tuple, V: gl.conste
         grow, shrink = fitting_scales(gl.maximum(gl.max(gl.abs(scales[0]), 1), _LEAST_SCALE), 7)
         bias += (exponent_of(shrink) - 127).to(gl.float32)
         at(shared.token_scale, tile).store(grow)
-        at(shared.key_scales, tile).store(scales[0].permute(1, 0))
+        least = shrink[:, None] * 2.0**-30  # next to the token's largest, this is lost in rounding
+        at(shared.key_scales, tile).store(gl.where(gl.abs(scales[0]) < least, least, scales[0]).permute(1, 0))
         at(shared.factors, tile).store((scales[0] * grow[:, None]).to(gl.float16).permute(1, 0))
     elif V.kv_format == "mxfp4":
         _store_mxfp4_tables(shared, tile, scales, V)
@@ -76,7 +78,10 @@ def token_scales(shared: Shared, tile: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def block_scales(shared: Shared, tile: gl.tensor, BLOCK: gl.constexpr, like: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    """Each token's for that block of fp8_ds_mla, laid out for scores like these."""
-    scales = at(shared.key_scales, tile).slice(BLOCK, 1)
-    return (scales.permute([1, 0]) if V.transposes_qk else scales).load(like.type.layout)
+def change_of_scale(shared: Shared, tile: gl.tensor, BLOCK: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """(tokens, 1): from sums in units of that fp8_ds_mla block to those of the next. The rope columns' unit is 1."""
+    scales = at(shared.key_scales, tile)
+    change = scales.slice(BLOCK, 1).permute([1, 0]).load(LAYOUT)
+    if BLOCK < 3:
+        change /= scales.slice(BLOCK + 1, 1).permute([1, 0]).load(LAYOUT)
+    return change

@@ -1,4 +1,4 @@
-"""How a tile's transposed scores go from the scoring role to the accumulating one, through shared memory.
+"""How a tile's scores go from the scoring role to the accumulating one, through shared memory.
 
 `wgmma` spreads a query row over four warps. On the way it comes to lie within one, so that the softmax needs only
 shuffles and a thread keeps a single row_max. The scores travel in two halves, (rows, 32) each, the first in the place
@@ -13,7 +13,7 @@ from mixed_mla.kernels.sm90.pipeline import TILE, Shared, hand_over, p_of, swizz
 
 
 @gluon.constexpr_function
-def _half_layout(rows: int) -> gl.BlockedLayout:
+def half_layout(rows: int) -> gl.BlockedLayout:
     """The 256 accumulating threads each have a part of one row."""
     threads = 256 // rows
     return gl.BlockedLayout([1, 32 // threads], [32 // threads, threads], [8, 1], [1, 0])
@@ -40,7 +40,7 @@ def give_scores(shared: Shared, tile: gl.tensor, scores: gl.tensor, V: gl.conste
 
 
 @gluon.jit
-def _join_halves(first: gl.tensor, second: gl.tensor) -> gl.tensor:
+def join_halves(first: gl.tensor, second: gl.tensor) -> gl.tensor:
     """As (rows, tokens). This only renames registers."""
     ROWS: gl.constexpr = first.shape[0]
     return gl.join(first, second).reshape([ROWS, 4, 8, 2]).permute(0, 1, 3, 2).reshape([ROWS, TILE])
@@ -51,12 +51,4 @@ def take_scores(shared: Shared, tile: gl.tensor, V: gl.constexpr) -> gl.tensor:
     """As (rows, tokens). The caller hands their place back, by `taken`."""
     wait_for(shared.scored, tile)
     places = _halves(shared, tile, V)
-    return _join_halves(places[0].load(_half_layout(V.block_m)), places[1].load(_half_layout(V.block_m)))
-
-
-@gluon.jit
-def as_taken(V: gl.constexpr) -> gl.tensor:
-    """Zeros in the layout of `take_scores`."""
-    ROWS: gl.constexpr = V.block_m
-    zeros = gl.zeros([ROWS, TILE // 2], gl.float32, _half_layout(ROWS))
-    return _join_halves(zeros, zeros)
+    return join_halves(places[0].load(half_layout(V.block_m)), places[1].load(half_layout(V.block_m)))

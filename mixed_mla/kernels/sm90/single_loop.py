@@ -22,7 +22,7 @@ from mixed_mla.kernels.sm90.compat import barrier
 from mixed_mla.kernels.sm90.copies import copied_tokens, ring_addresses, start_copies
 from mixed_mla.kernels.sm90.pipeline import FLAT, ROW_MAJOR, TILE, Shared, allocate_shared, in_each_warp, p_of
 from mixed_mla.kernels.sm90.prefetch import eviction_policy
-from mixed_mla.kernels.sm90.pv import acc_layout, multiply_values, read_values, scale_rows, share_factors, zero_acc
+from mixed_mla.kernels.sm90.pv import acc_layout, multiply_values, read_values, scale_rows, zero_acc
 from mixed_mla.kernels.sm90.qk import multiply_keys
 from mixed_mla.kernels.sm90.query import allocate_query, request_query, stage_query
 from mixed_mla.kernels.sm90.scales import load_tables, scale_layout, store_tables, token_scales
@@ -165,8 +165,7 @@ def single_warpgroup_kernel(params: KernelParams, V: gl.constexpr) -> None:
         source = _Source(params, work, addresses, eviction_policy(cursor.quota, V))
         acc, row_max, row_sum = _attend_tiles(source, shared, score_scale, V)
         split, row = split_of(work, V), gl.arange(0, row_max.shape[0], row_max.type.layout)
-        factor = finish_softmax(params, work, split, row, row_max, row_sum, value_scale, V)
-        values = scale_rows(acc, share_factors(shared, factor), V)
+        values = scale_rows(acc, finish_softmax(params, work, split, row, row_max, row_sum, value_scale, V), shared, V)
         last = finish_work_item(
             params, work, split, values, value_scale, Tiling(store_block, combine_box, gather_groups), V
         )

@@ -1,4 +1,4 @@
-"""The online softmax of the warp-specialised loop. Logits are (rows, tokens), and each row lies within a warp."""
+"""The online softmax, in the accumulating role. Logits are (rows, tokens), and a thread has a part of one row."""
 
 from typing import Any, NamedTuple
 
@@ -6,23 +6,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from mixed_mla.kernels.common.epilogue import finish_softmax
 from mixed_mla.kernels.common.indexing import visible_keys
 from mixed_mla.kernels.common.params import KernelParams
-from mixed_mla.kernels.common.scheduler import Split
 from mixed_mla.kernels.common.softmax import INFINITY, LOWEST
 from mixed_mla.kernels.sm90.compat import barrier
-from mixed_mla.kernels.sm90.pipeline import (
-    TILE,
-    Shared,
-    at,
-    hand_over,
-    in_each_warp,
-    load_word,
-    p_of,
-    read_scales,
-    read_work,
-)
+from mixed_mla.kernels.sm90.pipeline import TILE, Shared, at, hand_over, in_each_warp, load_word, p_of, read_work
+from mixed_mla.kernels.sm90.scores import half_layout, join_halves, take_scores
 
 HEADROOM_BITS = gl.constexpr(8.0)  # p may grow by 2 ** this before the sums are rescaled
 
@@ -34,13 +23,10 @@ class SoftmaxState(NamedTuple):
 
 
 @gluon.jit
-def _by_thread(block: gl.tensor, V: gl.constexpr) -> gl.tensor:
+def _by_thread(block: gl.tensor) -> gl.tensor:
     """(rows, threads a row, the thread's tokens). Reducing over the last axis moves no data."""
     ROWS: gl.constexpr = block.shape[0]
-    if V.transposes_qk:
-        return block.reshape([ROWS, 4, 2, 8]).permute(0, 1, 3, 2).reshape([ROWS, 256 // ROWS, ROWS // 4])
-    else:
-        return block.reshape([ROWS, 8, 4, 2]).permute(0, 2, 1, 3).reshape([ROWS, 4, 16])
+    return block.reshape([ROWS, 4, 2, 8]).permute(0, 1, 3, 2).reshape([ROWS, 256 // ROWS, ROWS // 4])
 
 
 @gluon.jit
@@ -59,25 +45,19 @@ def _per_row(values: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def start_softmax(
-    params: KernelParams, shared: Shared, item: gl.tensor, zeros: gl.tensor, V: gl.constexpr
-) -> SoftmaxState:
-    """`zeros` are laid out as the scores will be."""
-    work, sums = read_work(shared, item), gl.sum(_by_thread(zeros, V), 2)
-    row_max = gl.full([zeros.shape[0]], LOWEST, gl.float32, gl.SliceLayout(1, sums.type.layout))
+def start_softmax(params: KernelParams, shared: Shared, item: gl.tensor, V: gl.constexpr) -> SoftmaxState:
+    ROWS: gl.constexpr = V.block_m
+    zeros, work = gl.zeros([ROWS, TILE // 2], gl.float32, half_layout(ROWS)), read_work(shared, item)
+    sums = gl.sum(_by_thread(join_halves(zeros, zeros)), 2)
+    row_max = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(1, sums.type.layout))
     return SoftmaxState(row_max, sums, visible_keys(params, work, 0) - work.begin)
 
 
 @gluon.jit
 def _logits_of(
-    params: KernelParams,
-    shared: Shared,
-    item: gl.tensor,
-    tile: gl.tensor,
-    scores: gl.tensor,
-    unmasked: gl.tensor,
-    V: gl.constexpr,
+    params: KernelParams, shared: Shared, item: gl.tensor, tile: gl.tensor, unmasked: gl.tensor, V: gl.constexpr
 ) -> gl.tensor:
+    scores = take_scores(shared, tile, V)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, scores.type.layout)
     bias = _load_bias(shared, tile, scores, V)
     logits = gl.fma(scores, shared.row_scale.load(BY_ROW)[:, None], bias)
@@ -94,45 +74,26 @@ def _logits_of(
 
 @gluon.jit
 def weigh_tile(
-    params: KernelParams,
-    shared: Shared,
-    item: gl.tensor,
-    tile: gl.tensor,
-    scores: gl.tensor,
-    state: SoftmaxState,
-    V: gl.constexpr,
+    params: KernelParams, shared: Shared, item: gl.tensor, tile: gl.tensor, state: SoftmaxState, V: gl.constexpr
 ) -> SoftmaxState:
-    """Leaves the tile's p and alpha in shared memory, where all of the role's threads can see them."""
-    logits = _logits_of(params, shared, item, tile, scores, state.unmasked, V)
+    """Leaves the tile's p and alpha in shared memory."""
+    logits = _logits_of(params, shared, item, tile, state.unmasked, V)
     # Any row_max gives the same softmax, so it moves only when it must, and most tiles need no rescale.
-    wanted = gl.max(gl.max(_by_thread(logits, V), 2), 1) - V.p_bits
+    wanted = gl.max(gl.max(_by_thread(logits), 2), 1) - V.p_bits
     row_max = gl.where(wanted - state.row_max > HEADROOM_BITS, wanted, state.row_max)
     alpha, p = gl.exp2(state.row_max - row_max), gl.exp2(logits - _per_row(row_max, logits))
     scaled = p * _per_token(shared.token_scale, tile, p) if V.scale_blocks else p
-    if V.transposes_qk:
-        hand_over(shared.taken, tile)
-    elif V.p_replaces_rope:
-        barrier()  # every warp has multiplied the rope columns
+    hand_over(shared.taken, tile)
     p_of(shared, tile, V).store((scaled if V.kv_format == "mxfp4" else p).to(V.value_type))
-    at(shared.alpha, tile).store(alpha)
+    shared.alpha.store(alpha)
     hopper.fence_async_shared()
-    sums = state.sums * alpha[:, None] + gl.sum(_by_thread(p if V.kv_format == "mxfp4" else scaled, V), 2)
+    sums = state.sums * alpha[:, None] + gl.sum(_by_thread(p if V.kv_format == "mxfp4" else scaled), 2)
     barrier()
     return SoftmaxState(row_max, sums, state.unmasked - TILE)
 
 
 @gluon.jit
-def row_factors(
-    params: KernelParams, shared: Shared, item: gl.tensor, split: Split, state: SoftmaxState, V: gl.constexpr
-) -> gl.tensor:
-    """Ends the item's softmax."""
-    work, row = read_work(shared, item), gl.arange(0, state.row_max.shape[0], state.row_max.type.layout)
-    row_sum, value_scale = gl.sum(state.sums, 1), read_scales(shared, item)[1]
-    return finish_softmax(params, work, split, row, state.row_max, row_sum, value_scale, V)
-
-
-@gluon.jit
-def any_row_moved(shared: Shared, tile: gl.tensor, V: gl.constexpr) -> gl.tensor:
+def any_row_moved(shared: Shared, V: gl.constexpr) -> gl.tensor:
     """Whether some alpha is below 1. As integers, which a warp reduces in one instruction."""
-    alpha = at(shared.alpha, tile).load(in_each_warp(max(V.block_m // 32, 1), 8))
+    alpha = shared.alpha.load(in_each_warp(max(V.block_m // 32, 1), 8))
     return gl.min(alpha.to(gl.int32, bitcast=True), 0) < 0x3F800000

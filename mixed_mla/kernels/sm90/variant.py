@@ -64,8 +64,6 @@ class HopperVariant(Variant):
     @property
     def registers(self) -> tuple[int, int]:
         """Of a thread that scores and of one that accumulates. The loading threads get what is left of 512."""
-        if not self.transposes_qk and not self.scale_blocks:
-            return 128, 168
         return {16: (136, 144), 32: (128, 152), 64: (104, 176)}[self.block_m]
 
     @property
@@ -76,25 +74,8 @@ class HopperVariant(Variant):
     @property
     def key_type(self) -> tl.dtype:
         """What the latent columns and Q are multiplied as."""
-        is_fp8 = self.columns_per_word == 2 and (self.q_type == "e4m3fn" or self.math == "fp8" or self.splits_q)
+        is_fp8 = self.kv_format == "fp8" and (self.q_type == "e4m3fn" or self.math == "fp8")
         return tl.float8e4nv if is_fp8 else self.value_type
-
-    @property
-    def splits_q(self) -> bool:
-        """Into its e4m3 rounding and an e5m2 remainder, which hold all 8 bits of a bf16, so keys stay FP8."""
-        return self.is_wide and self.columns_per_word == 2 and self.q_type == "bf16" and self.math != "fp8"
-
-    @property
-    def transposes_qk(self) -> bool:
-        """Then the keys are the 64-row operand, which alone may come from registers, and scores are (tokens, rows)."""
-        return not self.is_wide or self.dequantizes_keys
-
-    @property
-    def key_sums(self) -> int:
-        """Accumulators that QK keeps in flight, besides the sum of those that are done."""
-        if self.is_wide:
-            return 2 if self.registers[0] >= 128 else 1
-        return 2 if self.dequantizes_keys else 5
 
     @property
     def rope_type(self) -> tl.dtype:
@@ -141,11 +122,9 @@ class HopperVariant(Variant):
         scales = {"mxfp4": 68, "fp8_ds_mla": 28}.get(self.kv_format, 0)
         p = 0 if self.p_replaces_rope else 2 * self.block_m
         stage = self.block_n * (2 * self.latent // self.columns_per_word + self.rope_bytes + p + scales + 4)
-        q_bits = self.latent * self.key_type.primitive_bitwidth + self.rope * self.rope_type.primitive_bitwidth
-        q = 2 * (self.latent + self.rope) if self.splits_q else q_bits // 8
-        row = q + (136 if self.transposes_qk else 8 * (self.items + 1))
+        q = self.block_m * (self.latent + self.rope) * self.key_type.primitive_bitwidth // 8
         combine = 256 * self.partial_vector + 512
-        return self.stages * (stage + 16) + self.items * 72 + row * self.block_m + combine + 160
+        return self.stages * (stage + 16) + self.items * 72 + q + 136 * self.block_m + combine + 160
 
     @property
     def key_step(self) -> int:
@@ -156,7 +135,7 @@ class HopperVariant(Variant):
     def value_step(self) -> int:
         """Tokens, likewise."""
         if self.is_wide and self.columns_per_word > 1:
-            return 16 if self.scale_blocks or not self.transposes_qk else 32
+            return 16 if self.scale_blocks else 32
         return 32 if self.kv_format == "mxfp4" else 64
 
     @property
