@@ -43,6 +43,20 @@ def operand_from_registers(registers, kind):
     return operand
 
 
-def accumulator_registers(product):
-    i = np.arange(product.shape[1] // 2)[:, None]
-    return product[_ROW + (i >> 1 & 1) * 8, _COLUMN + i // 4 * 8 + i % 2]
+def accumulator_places(registers):
+    """The row and the column that each (register, thread) holds."""
+    i = np.arange(registers)[:, None]
+    return _ROW + (i >> 1 & 1) * 8, _COLUMN + i // 4 * 8 + i % 2
+
+
+def _exponent(x):
+    return np.where(x == 0, -50, np.frexp(x)[1] - 1)
+
+
+def fp8_product(a, b, sums):
+    """sums + a @ b.T as FP8 wgmma adds: each term, and the result, is cut to 13 bits after the largest one's first."""
+    largest = np.maximum((_exponent(a)[:, None] + _exponent(b)).max(2), _exponent(sums))
+    unit = np.ldexp(1.0, largest - 13)
+    total = (np.trunc(a[:, None] * b / unit[..., None]).sum(2) + np.trunc(sums / unit)) * unit
+    unit = np.ldexp(1.0, _exponent(total) - 13)
+    return np.trunc(total / unit) * unit
