@@ -102,6 +102,13 @@ def test_q_far_outside_the_range_of_its_operand_type(path, gain):
     path.check(case, programs=1)
 
 
+@pytest.mark.parametrize("path", [*PATHS, pytest.param(Path("fp8", FN, math="fp8"), id="fp8-math")], indirect=True)
+def test_an_infinite_q_spoils_its_row_alone(path):
+    case = path.case([40])
+    case.q[..., 2, 30] = float("inf")
+    assert path.run(case, programs=1)[0].isnan().all(-1).flatten().tolist() == [head == 2 for head in range(16)]
+
+
 @paths_where(lambda path: path.math == "16-bit")
 def test_scores_too_large_to_subtract_inexactly(path):
     """Had the compiler fused scaling with subtracting row_max, the rounding error alone would overflow p."""

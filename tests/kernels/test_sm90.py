@@ -109,6 +109,19 @@ def test_q_far_outside_the_range_of_fp16(gain):
     check(paged_case([200], q_gain=gain), 2)
 
 
+@pytest.mark.parametrize("variant", ["fp8-q"])
+def test_short_fp8_sums_keep_the_bound_at_large_logits(variant):
+    check(paged_case([300], q_gain=24.0, **VARIANTS[variant] | {"q_lens": 1}), 2)
+
+
+@pytest.mark.parametrize(("variant", "math"), [("fp8", "16-bit"), ("fp8", "fp8"), ("fp8-wide", "16-bit")])
+def test_an_infinite_q_spoils_its_row_alone(variant, math):
+    case = paged_case([100], **VARIANTS[variant])
+    case.q[..., 2, 30] = float("inf")
+    out, _ = case.run(HopperRow(programs=1, math=math))
+    assert out.isnan().all(-1).flatten().tolist() == (case.q[..., 30] == float("inf")).flatten().tolist()
+
+
 def test_656_byte_rows_whose_scales_differ_widely():
     """The tokens with the largest values get the least weight, so that neither kind may be flushed to zero."""
     case = paged_case([150], **VARIANTS["656"])

@@ -28,6 +28,13 @@ def fitting_scales(largest: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def query_scales(largest: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
+    """`fitting_scales` for rows of Q. A cast to FP8 stores infinity as 448, so such a row gets a NaN inverse."""
+    grow, shrink = fitting_scales(largest, BITS)
+    return grow, shrink + largest * 0.0 if BITS <= 8 else shrink
+
+
+@triton.jit
 def apply_mask(scores: tl.tensor, token: tl.tensor, visible: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """Masks a tile whose tokens run along AXIS: each row sees the tokens before its entry in `visible`."""
     return tl.where(tl.expand_dims(token, 1 - AXIS) < tl.expand_dims(visible, AXIS), scores, -INFINITY)

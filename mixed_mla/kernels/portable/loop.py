@@ -17,7 +17,15 @@ from mixed_mla.kernels.common.indexing import (
 )
 from mixed_mla.kernels.common.params import KernelParams
 from mixed_mla.kernels.common.scheduler import WorkItem, first_cursor, next_work_item, split_of
-from mixed_mla.kernels.common.softmax import INFINITY, LOWEST, apply_mask, exponent_of, fitting_scales, update_row_max
+from mixed_mla.kernels.common.softmax import (
+    INFINITY,
+    LOWEST,
+    apply_mask,
+    exponent_of,
+    fitting_scales,
+    query_scales,
+    update_row_max,
+)
 from mixed_mla.kernels.common.tiling import Tiling, keep_one_group, plain_box, store_plain_rows
 from mixed_mla.kernels.portable.dequantize import (
     add_scores,
@@ -66,7 +74,7 @@ def _query_planes(params: KernelParams, work: WorkItem, row: tl.tensor, V: tl.co
         parts += (load_query(rope_start[:, None] + column[None, :], V) * (1.0 / rope_copies(V)),)
     grow, shrink = tl.full(row.shape, 1.0, tl.float32), tl.full(row.shape, 1.0, tl.float32)
     if V.operand_bits:
-        grow, shrink = fitting_scales(_maximum_of([tl.max(tl.abs(part), 1) for part in parts]), V.operand_bits)
+        grow, shrink = query_scales(_maximum_of([tl.max(tl.abs(part), 1) for part in parts]), V.operand_bits)
     planes: tl.tuple = ()
     for group in tl.static_range(len(parts)):
         planes += (split_planes(parts[group] * grow[:, None], group == V.groups, V),)

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from mixed_mla.kernels.common.indexing import query_pointers
 from mixed_mla.kernels.common.params import KernelParams
 from mixed_mla.kernels.common.scheduler import WorkItem
-from mixed_mla.kernels.common.softmax import fitting_scales
+from mixed_mla.kernels.common.softmax import query_scales
 from mixed_mla.kernels.sm90.compat import barrier
 from mixed_mla.kernels.sm90.dequantize import in_key_order
 from mixed_mla.kernels.sm90.pipeline import swizzled
@@ -119,7 +119,7 @@ def stage_query(params: KernelParams, work: WorkItem, ahead: gl.tuple, query: Qu
             largest = _largest(words[0], BY_ROW, V)
             if V.rope:
                 largest = gl.maximum(largest, _largest(words[1], BY_ROW, V))
-            grow, shrink = fitting_scales(largest, V.q_bits)
+            grow, shrink = query_scales(largest, V.q_bits)
         _store_columns(query.latent.slice(first, _ROWS_A_STEP), words[0], grow, V.dequantizes_keys, V)
         if V.rope:
             _store_columns(query.rope.slice(first, _ROWS_A_STEP), words[1], grow, V.dequantizes_rope, V)
