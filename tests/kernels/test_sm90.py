@@ -109,9 +109,8 @@ def test_q_far_outside_the_range_of_fp16(gain):
     check(paged_case([200], q_gain=gain), 2)
 
 
-@pytest.mark.parametrize("variant", ["fp8-q"])
-def test_short_fp8_sums_keep_the_bound_at_large_logits(variant):
-    check(paged_case([300], q_gain=24.0, **VARIANTS[variant] | {"q_lens": 1}), 2)
+def test_short_fp8_sums_keep_the_bound_at_large_logits():
+    check(paged_case([300], q_gain=24.0, **VARIANTS["fp8-q"] | {"q_lens": 1}), 2)
 
 
 @pytest.mark.parametrize(("variant", "math"), [("fp8", "16-bit"), ("fp8", "fp8"), ("fp8-wide", "16-bit")])

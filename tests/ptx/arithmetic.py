@@ -8,11 +8,8 @@ import numpy as np
 import torch
 
 U64 = np.uint64
-_FP8_TYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
-_FP8_VALUES = {kind: torch.arange(256).byte().view(dtype).float().numpy() for kind, dtype in _FP8_TYPES.items()}
-_TORCH_TYPES = {"bf16": (torch.bfloat16, torch.uint16)} | {
-    kind: (dtype, torch.uint8) for kind, dtype in _FP8_TYPES.items()
-}
+_E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
+_TORCH_TYPES = {"bf16": (torch.bfloat16, torch.uint16), "e4m3": (torch.float8_e4m3fn, torch.uint8)}
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _COMPARISONS |= {"lo": operator.lt, "ls": operator.le, "hi": operator.gt, "hs": operator.ge}
 _OPERATIONS = {
@@ -40,14 +37,14 @@ _OPERATIONS = {
 
 @functools.cache
 def bits_of(kind):
-    return {"pred": 1, "e4m3": 8, "e5m2": 8}.get(kind) or int(kind.lstrip("bfsu"))
+    return {"pred": 1, "e4m3": 8}.get(kind) or int(kind.lstrip("bfsu"))
 
 
 def decode(raw, kind):
     if kind == "pred":
         return raw & U64(1) != 0
-    if kind in _FP8_VALUES:
-        return _FP8_VALUES[kind][raw.astype(np.uint8)]
+    if kind == "e4m3":
+        return _E4M3[raw.astype(np.uint8)]
     if kind == "bf16":
         return (raw.astype(np.uint32) << 16).view(np.float32)
     size = bits_of(kind) // 8
@@ -58,8 +55,7 @@ def decode(raw, kind):
 def encode(values, kind):
     if kind in _TORCH_TYPES:
         narrow, word = _TORCH_TYPES[kind]
-        if kind in _FP8_TYPES:  # these conversions saturate
-            values = np.clip(values, torch.finfo(narrow).min, torch.finfo(narrow).max)
+        values = np.clip(values, -448, 448) if kind == "e4m3" else values
         return torch.from_numpy(values.astype(np.float32)).to(narrow).view(word).numpy().astype(U64)
     if kind == "pred":
         return values.astype(U64)

@@ -261,16 +261,16 @@ class Warpgroup:
                     assert (self.block.shared[indices] == data).all(), "an operand changed under a product"
         elif modifiers[0] == "mma_async":
             targets, a, b, adds, _, _, *transposed = operands
-            (a_kind, b_kind), transposed = modifiers[-2:], [0, 0, *transposed][-2:]
+            kind, transposed = modifiers[-1], [0, 0, *transposed][-2:]
             if isinstance(a, list):
-                a = matrix.operand_from_registers([self.read(x) for x in a], a_kind)
+                a = matrix.operand_from_registers([self.read(x) for x in a], kind)
             else:
-                a = self.shared_operand(a, 64, a_kind, transposed[0])
-            b = self.shared_operand(b, 2 * len(targets), b_kind, transposed[1])
+                a = self.shared_operand(a, 64, kind, transposed[0])
+            b = self.shared_operand(b, 2 * len(targets), kind, transposed[1])
             places, sums = matrix.accumulator_places(len(targets)), np.zeros((64, len(b)), np.float32)
             if self.read(adds)[0] & U64(1):
                 sums[places] = decode(np.stack([self.read(x) for x in targets]), "f32")
-            sums = matrix.fp8_product(a, b, sums) if bits_of(a_kind) == 8 else sums + a @ b.T
+            sums = matrix.fp8_product(a, b, sums) if bits_of(kind) == 8 else sums + a @ b.T
             self.registers.update(zip(targets, encode(sums[places], "f32"), strict=True))
 
 
